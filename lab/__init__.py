@@ -1,0 +1,1 @@
+"""Local fleets, overload drills and capacity sweeps."""

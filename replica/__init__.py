@@ -1,0 +1,1 @@
+"""An LLM engine: one process, continuous batching, an OpenAI-compatible API."""
