@@ -1,1 +1,1 @@
-"""An LLM engine: one process, continuous batching, an OpenAI-compatible API."""
+"""A small LLM engine that behaves like vLLM on the wire. It shares only HTTP with the gateway."""

@@ -1,0 +1,158 @@
+"""The step loop: plan, run, commit, and hand each new token's text to whoever asked for it.
+
+Everything here runs on the event loop. Only `Runner.run` takes time, and it is awaited, so requests
+arrive, leave and are measured while a step is being computed.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from replica.errors import RequestError
+from replica.request import Request
+from replica.scheduler import Scheduler
+from replica.sequence import Finish, Plan, Sequence
+from replica.text import StopStrings, Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Runner(Protocol):
+    """A model: the real one or the timing model."""
+
+    tokenizer: Tokenizer
+    context: int
+
+    def sequence(self, request: Request) -> Sequence:
+        """The sequence that answers a request."""
+
+    async def run(self, plan: Plan) -> list[int]:
+        """Execute a step and return a token per chunk, which counts only if the chunk samples."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shedding:
+    """The engine's own admission rule: refuse at so many waiting, or at such a share of KV."""
+
+    waiting: int | None = None
+    kv: float | None = None
+
+    def refuses(self, scheduler: Scheduler) -> bool:
+        return (self.waiting is not None and len(scheduler.waiting) >= self.waiting) or (
+            self.kv is not None and scheduler.pool.usage >= self.kv
+        )
+
+
+class Delta(NamedTuple):
+    text: str
+    output_tokens: int  # so far
+    finish: Finish | None
+
+
+class Execution:
+    """A sequence's output as text, from the engine to one reader."""
+
+    def __init__(self, sequence: Sequence, decode: Callable[[int], str], request: Request) -> None:
+        self.sequence = sequence
+        self.error = ""
+        self._decode = decode
+        self._stops = StopStrings(request.stops)
+        self._streamed = bool(request.stream)
+        self._deltas: list[Delta] = []
+        self._readable = asyncio.Event()
+
+    async def read(self) -> list[Delta]:
+        """What is new, a delta per token. An unstreamed execution is readable once, at its end."""
+        await self._readable.wait()
+        self._readable.clear()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def advance(self) -> Finish | None:
+        """Pass on the sequence's newest token. Returns the reason to end, if there is one."""
+        finish = self.sequence.finish
+        text = self._stops.feed(self._decode(self.sequence.tokens[-1]), last=bool(finish))
+        if self._stops.stopped:
+            finish = "stop"
+        if text or finish:
+            self._put(text, finish)
+        return finish
+
+    def fail(self, error: str) -> None:
+        self.error = error
+        self._put("", "error")
+
+    def _put(self, text: str, finish: Finish | None) -> None:
+        self._deltas.append(Delta(text, self.sequence.output_tokens, finish))
+        if self._streamed or finish:
+            self._readable.set()
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Runner, shedding: Shedding) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.fault: str | None = None
+        self.draining = False
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._shedding = shedding
+        self._executions: dict[Sequence, Execution] = {}
+        self._work = asyncio.Event()
+
+    @property
+    def unready(self) -> str | None:
+        """Why no request is accepted now."""
+        return self.fault or ("The engine is shutting down." if self.draining else None)
+
+    def submit(self, request: Request) -> Execution:
+        if self.unready:
+            raise RequestError(self.unready, 503)
+        if self._shedding.refuses(self.scheduler):
+            raise RequestError("The engine is overloaded.", 503)
+        sequence = self.runner.sequence(request)
+        execution = Execution(sequence, self.runner.tokenizer.decoder(sequence.tokens), request)
+        self.scheduler.add(sequence)
+        self._executions[sequence] = execution
+        self.idle.clear()
+        self._work.set()
+        return execution
+
+    def end(self, execution: Execution, reason: Finish = "abort") -> None:
+        """Take an execution out of the engine, if it is still there."""
+        if self._executions.pop(execution.sequence, None):
+            self.scheduler.finish(execution.sequence, reason)
+            if not self._executions:
+                self.idle.set()
+
+    def halt(self, fault: str) -> None:
+        """Fail every request, and refuse new ones from now on."""
+        self.fault = fault
+        for execution in list(self._executions.values()):
+            self._fail(execution, fault)
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            try:
+                while plan := self.scheduler.plan():
+                    self._deliver(self.scheduler.commit(plan, await self.runner.run(plan)))
+            except Exception as error:
+                # A device that has raised once (a CUDA error, say) cannot be trusted again.
+                log.exception("a step failed")
+                self.halt(f"The engine has failed: {type(error).__name__}.")
+
+    def _deliver(self, advanced: list[Sequence]) -> None:
+        for sequence in advanced:
+            execution = self._executions[sequence]
+            if sequence.finish == "error":
+                self._fail(execution, "The model's output for this request was not finite.")
+            elif finish := execution.advance():
+                self.end(execution, finish)
+
+    def _fail(self, execution: Execution, error: str) -> None:
+        execution.fail(error)
+        self.end(execution, "error")

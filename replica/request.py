@@ -1,0 +1,129 @@
+"""OpenAI's chat and completion requests, with vLLM's extensions. Unknown fields are ignored."""
+
+from array import array
+from typing import Annotated, ClassVar, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from replica.errors import RequestError
+from replica.text import Ending, Tokenizer, Turn
+
+_Positive = Annotated[int, Meta(ge=1)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matched on every token, so bounded
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Request(msgspec.Struct, kw_only=True):
+    """What the two endpoints share."""
+
+    default_max_tokens: ClassVar[int | None] = None  # None: the rest of the context
+
+    max_tokens: _Positive | None = None
+    max_completion_tokens: _Positive | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
+    ignore_eos: bool = False
+    n: Literal[1] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    def __post_init__(self) -> None:
+        if self.stream_options and not self.stream:
+            raise ValueError("`stream_options` needs `stream: true`")
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def turns(self) -> list[Turn]:
+        """The prompt as a conversation. A completion's is one turn."""
+        raise NotImplementedError
+
+    def tokenise(self, tokenizer: Tokenizer, context: int) -> tuple["array[int]", int]:
+        """The prompt's tokens and the most that may follow them, which fit the context together."""
+        characters = sum(len(turn.content) or 1 for turn in self.turns())
+        if characters > context * tokenizer.longest_token:
+            raise _too_long(context, "the prompt alone is longer")
+        prompt = self._encode(tokenizer)
+        if not prompt:
+            raise RequestError("The prompt is empty.")
+        room = context - len(prompt)
+        asked = self.max_completion_tokens or self.max_tokens
+        if room < (asked or 1):
+            raise _too_long(context, f"{len(prompt)} in and {asked or 1} out were requested")
+        return prompt, asked or min(room, self.default_max_tokens or room)
+
+    def _encode(self, tokenizer: Tokenizer) -> "array[int]":
+        raise NotImplementedError
+
+
+class CompletionRequest(Request):
+    default_max_tokens: ClassVar[int | None] = 16
+
+    prompt: str
+
+    def turns(self) -> list[Turn]:
+        return [Turn("user", self.prompt)]
+
+    def _encode(self, tokenizer: Tokenizer) -> "array[int]":
+        return array("I", tokenizer.encode(self.prompt))
+
+
+class TextPart(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content)
+        return self.content or ""
+
+
+class ChatRequest(Request):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("`continue_final_message` needs `add_generation_prompt: false`")
+
+    @property
+    def ending(self) -> Ending:
+        if self.continue_final_message:
+            return "continue"
+        return "reply" if self.add_generation_prompt else "closed"
+
+    def turns(self) -> list[Turn]:
+        return [Turn(message.role, message.text) for message in self.messages]
+
+    def _encode(self, tokenizer: Tokenizer) -> "array[int]":
+        return array("I", tokenizer.encode_chat(self.turns(), self.ending))
+
+
+_Body = TypeVar("_Body")
+
+
+def parse(body: bytes, kind: type[_Body]) -> _Body:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"Invalid request: {error}") from None
+
+
+def _too_long(context: int, detail: str) -> RequestError:
+    return RequestError(f"This model's maximum context length is {context} tokens, but {detail}.")

@@ -1,0 +1,162 @@
+"""The HTTP listener: OpenAI's two completion endpoints, probes, metrics and a drain on SIGTERM."""
+
+import asyncio
+import hmac
+import logging
+import signal
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from replica.engine import Engine, Execution
+from replica.errors import RequestError, StartupError
+from replica.metrics import Detail, Metrics
+from replica.reply import Reply, error_body
+from replica.request import ChatRequest, CompletionRequest, Request, parse
+
+log = logging.getLogger(__name__)
+
+MAX_BODY = 32 * 2**20  # the gateway's default limit
+KEEP_ALIVE = 5  # seconds, as in vLLM, SGLang and llama.cpp
+BACKLOG = 2048  # vLLM's; aiohttp's 128 drops connections in a burst
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    engine: Engine
+    model: str
+    metrics: Detail = Detail.FULL
+    api_key: str | None = None
+    abort_on_disconnect: bool = True
+
+    def app(self) -> web.Application:
+        app = web.Application(client_max_size=MAX_BODY, middlewares=[self._guard])
+        app.router.add_post("/v1/chat/completions", partial(self._generate, ChatRequest))
+        app.router.add_post("/v1/completions", partial(self._generate, CompletionRequest))
+        app.router.add_get("/v1/models", partial(self._models, int(time.time())))
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/ready", self._ready)
+        app.router.add_get("/metrics", self._metrics)
+        app.cleanup_ctx.append(self._stepping)
+        return app
+
+    async def _stepping(self, _: web.Application) -> AsyncIterator[None]:
+        steps = asyncio.create_task(self.engine.run())
+        yield
+        steps.cancel()
+        await asyncio.wait([steps])
+
+    @web.middleware
+    async def _guard(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+        """Check the key, which as in vLLM covers only `/v1`, and give every error one shape."""
+        try:
+            if self.api_key and http.path.startswith("/v1"):
+                given = http.headers.get("Authorization", "").encode(errors="replace")
+                if not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
+                    raise RequestError("The API key is missing or wrong.", 401)
+            return await handler(http)
+        except RequestError as error:
+            return _json(error_body(str(error), error.status), error.status)
+        except web.HTTPError as error:
+            return _json(error_body(error.text or error.reason, error.status), error.status)
+
+    async def _generate(self, kind: type[Request], http: web.Request) -> web.StreamResponse:
+        request = parse(await http.read(), kind)
+        execution = self.engine.submit(request)
+        try:
+            reply = Reply(request, execution, self.model)
+            if request.stream:
+                return await _stream(http, execution, reply)
+            deltas = await execution.read()
+            if execution.error:
+                raise RequestError(execution.error, 500)
+            return _json(reply.whole(deltas))
+        finally:
+            if self.abort_on_disconnect:
+                self.engine.end(execution)
+
+    async def _models(self, created: int, _: web.Request) -> web.Response:
+        model = {
+            "id": self.model,
+            "object": "model",
+            "created": created,
+            "owned_by": "tinygpt",
+            "max_model_len": self.engine.runner.context,
+        }
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return _probe(self.engine.fault)
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        return _probe(self.engine.unready)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        page = generate_latest(Metrics(self.engine.scheduler, self.metrics))
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def _stream(http: web.Request, execution: Execution, reply: Reply) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+    with suppress(ConnectionError):  # the client has left
+        await response.prepare(http)
+        await response.write(reply.preamble())
+        while not (deltas := await execution.read())[-1].finish:
+            await response.write(b"".join(map(reply.events, deltas)))
+        await response.write_eof(b"".join(map(reply.events, deltas)))
+    return response
+
+
+def _json(body: bytes, status: int = 200) -> web.Response:
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def _probe(problem: str | None) -> web.Response:
+    return _json(error_body(problem, 503), 503) if problem else web.Response()
+
+
+@asynccontextmanager
+async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[str]:
+    """Serve an app for the length of the block, and yield its URL."""
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=KEEP_ALIVE,
+        shutdown_timeout=1,  # only for last writes: the engine has been drained by then
+    )
+    await runner.setup()
+    try:
+        site = web.TCPSite(runner, host, port, backlog=BACKLOG)
+        try:
+            await site.start()
+        except OSError as error:
+            raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        yield site.name
+    finally:
+        await runner.cleanup()
+
+
+async def serve(app: web.Application, engine: Engine, host: str, port: int, drain: float) -> None:
+    """Serve until SIGTERM, then finish accepted work for `drain` seconds. SIGINT does not wait."""
+    stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+
+    def halt() -> None:
+        engine.halt("The engine was shut down.")
+        stop.set()
+
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, halt)
+    async with listening(app, host, port) as url:
+        log.info("listening on %s", url)
+        await stop.wait()
+        engine.draining = True
+        loop.call_later(drain, halt)
+        await engine.idle.wait()

@@ -1,0 +1,84 @@
+"""Between text and tokens: the tokenizer interface, the byte tokenizer and stop strings."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple, Protocol
+
+Ending = Literal["reply", "continue", "closed"]
+"""How a chat prompt ends: by opening a reply, inside its last message, or after it."""
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+
+
+class Tokenizer(Protocol):
+    vocabulary: int
+    longest_token: int  # in characters: lets a huge prompt be refused without tokenising it
+    stop_tokens: frozenset[int]
+
+    def encode(self, text: str) -> Iterable[int]: ...
+
+    def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]: ...
+
+    def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
+        """A function from each token that follows `context` to the text that it completes."""
+
+
+SYSTEM, USER, ASSISTANT, END = range(256, 260)
+PRINTABLE = range(0x20, 0x7F)
+_ROLES = {"system": SYSTEM, "developer": SYSTEM, "assistant": ASSISTANT}
+
+
+class ByteTokenizer:
+    """A token per UTF-8 byte. A chat message is its role's token, its text and `END`."""
+
+    vocabulary = 260
+    longest_token = 1
+    stop_tokens = frozenset({END})
+
+    def encode(self, text: str) -> Iterable[int]:
+        return iter(text.encode())
+
+    def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]:
+        tokens = array("I")
+        for role, content in turns:
+            tokens.append(_ROLES.get(role, USER))
+            tokens.extend(self.encode(content))
+            tokens.append(END)
+        if ending == "reply":
+            tokens.append(ASSISTANT)
+        elif ending == "continue":
+            tokens.pop()
+        return tokens
+
+    def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
+        # The models that use this tokenizer say only printable ASCII, so there is no state.
+        return lambda token: chr(token) if token in PRINTABLE else ""
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def feed(self, text: str, *, last: bool) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text) if last else self._first_possible_stop(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _first_possible_stop(self, text: str) -> int:
+        for at in range(len(text)):
+            if any(stop.startswith(text[at:]) for stop in self._stops):
+                return at
+        return len(text)
