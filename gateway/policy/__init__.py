@@ -1,0 +1,1 @@
+"""Decisions only. Nothing here knows a socket, an event loop or a clock: methods take `now`."""

@@ -1,0 +1,1 @@
+"""Replicas: calling them, watching their load and health, and reading their streams."""

@@ -1,0 +1,137 @@
+"""The one table of what differs between engines, and the reading of their `/metrics`.
+
+A page is searched for the few series that matter and never parsed whole: vLLM's has over a
+thousand lines, and it is read many times a second.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gateway.policy.load import Load
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    prefix: bytes = b""
+    series: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
+    """For each field of `Load`, its metric's names after the prefix, newest first."""
+    ready_path: str = "/health"
+    busy: frozenset[int] = frozenset({429, 503})
+    """Statuses that mean "not now", which never count against a replica."""
+    continues: bool = False
+    """Whether it can continue a half-written reply."""
+    tokenize_field: str = "prompt"
+    """Where `/tokenize` takes its text."""
+
+
+_VLLM_SERIES = {
+    "kv_usage": (b"kv_cache_usage_perc", b"gpu_cache_usage_perc"),
+    "waiting": (b"num_requests_waiting",),
+    "running": (b"num_requests_running",),
+    "preemptions": (b"num_preemptions_total",),
+    "progress": (b"generation_tokens_total",),
+    "prefix_queries": (b"prefix_cache_queries_total", b"gpu_prefix_cache_queries_total"),
+    "prefix_hits": (b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total"),
+}
+
+GENERIC = Dialect("unknown")
+DIALECTS = (
+    Dialect("vllm", b"vllm:", _VLLM_SERIES, continues=True),
+    Dialect(
+        "tinygpt",
+        b"tinygpt:",
+        _VLLM_SERIES | {"kv_capacity": (b"kv_cache_capacity_tokens",)},
+        ready_path="/ready",
+        continues=True,
+    ),
+    Dialect(
+        "sglang",
+        b"sglang:",
+        {
+            "kv_usage": (b"token_usage",),
+            "kv_capacity": (b"max_total_num_tokens",),
+            "waiting": (b"num_queue_reqs",),
+            "running": (b"num_running_reqs",),
+            "preemptions": (b"num_retracted_requests_total",),
+            "prefix_queries": (b"prompt_tokens_total",),
+            "prefix_hits": (b"cached_tokens_total",),
+        },
+        ready_path="/ready",  # its /health generates a token, which takes up to 20 s
+        continues=True,
+    ),
+    Dialect(
+        "llama.cpp",
+        b"llamacpp:",
+        {
+            "kv_usage": (b"kv_cache_usage_ratio",),
+            "waiting": (b"requests_deferred",),
+            "running": (b"requests_processing",),
+            "progress": (b"n_decode_total",),
+        },
+        continues=True,
+        tokenize_field="content",
+    ),
+)
+
+_SAMPLE = re.compile(rb'(\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\})?[ \t]+(\S+)')
+_LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
+
+
+def recognise(page: bytes) -> Dialect:
+    page = b"\n" + page
+    return next((dialect for dialect in DIALECTS if b"\n" + dialect.prefix in page), GENERIC)
+
+
+def read_load(page: bytes, dialect: Dialect | None = None) -> Load:
+    dialect = dialect or recognise(page)
+    page = b"\n" + page
+    figures: dict[str, float] = {}
+    for figure, names in dialect.series.items():
+        for name in names:
+            if values := _values(page, dialect.prefix + name):
+                # One series per data-parallel engine: counts add up, shares do not.
+                figures[figure] = sum(values) / (len(values) if figure == "kv_usage" else 1)
+                break
+    if dialect.name == "vllm" and (capacity := _vllm_capacity(page)):
+        figures["kv_capacity"] = capacity
+    return Load(**figures)
+
+
+def _samples(page: bytes, name: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The labels and value of each series of exactly this name. Series of a name are adjacent."""
+    needle = b"\n" + name
+    at, found = page.find(needle), False
+    while at >= 0:
+        if match := _SAMPLE.match(page, at + len(needle)):
+            found = True
+            yield match[1] or b"", match[2]
+        at = page.find(b"\n", at + 1) if found else page.find(needle, at + 1)
+        if found and not page.startswith(needle, at):
+            return
+
+
+def _values(page: bytes, name: bytes) -> list[float]:
+    samples = list(_samples(page, name))
+    # With priority scheduling, SGLang repeats its total once more, split by priority.
+    samples = [sample for sample in samples if b'priority=""' in sample[0]] or samples
+    return [number for _, text in samples if (number := _number(text)) is not None]
+
+
+def _vllm_capacity(page: bytes) -> float:
+    total = 0.0
+    for text, _ in _samples(page, b"vllm:cache_config_info"):
+        labels = {name: _number(value) or 0 for name, value in _LABEL.findall(text)}
+        blocks = labels.get(b"num_gpu_blocks", 0) * labels.get(b"block_size", 0)
+        total += labels.get(b"kv_cache_size_tokens") or blocks
+    return total
+
+
+def _number(text: bytes) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None

@@ -1,0 +1,1 @@
+"""What the inference APIs look like on the wire. No I/O."""
