@@ -29,7 +29,7 @@ class Runner(Protocol):
         """The sequence that answers a request."""
 
     async def run(self, plan: Plan) -> list[int]:
-        """Execute a step and return a token per chunk, which counts only if the chunk samples."""
+        """Execute a step. For each chunk, return the token that follows it, or `FAILED`."""
 
 
 @dataclass(frozen=True, slots=True)

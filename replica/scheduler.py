@@ -81,6 +81,10 @@ class Scheduler:
             self.counters.generation_tokens += samples and token != FAILED
             if sequence.finish:
                 continue
+            if token == FAILED:
+                self.finish(sequence, "error")
+                advanced.append(sequence)
+                continue
             sequence.computed = end
             self.pool.publish(sequence, start, end)
             if samples:
@@ -116,9 +120,6 @@ class Scheduler:
         return True
 
     def _append(self, sequence: Sequence, token: int) -> None:
-        if token == FAILED:
-            self.finish(sequence, "error")
-            return
         sequence.tokens.append(token)
         if token in sequence.sampling.stop_tokens:
             self.finish(sequence, "stop")

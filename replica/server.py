@@ -53,14 +53,14 @@ class Api:
         await asyncio.wait([steps])
 
     @web.middleware
-    async def _guard(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Check the key, which as in vLLM covers only `/v1`, and give every error one shape."""
         try:
-            if self.api_key and http.path.startswith("/v1"):
-                given = http.headers.get("Authorization", "").encode(errors="replace")
+            if self.api_key and request.path.startswith("/v1"):
+                given = request.headers.get("Authorization", "").encode(errors="replace")
                 if not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
                     raise RequestError("The API key is missing or wrong.", 401)
-            return await handler(http)
+            return await handler(request)
         except RequestError as error:
             return _json(error_body(str(error), error.status), error.status)
         except web.HTTPError as error:

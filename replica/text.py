@@ -14,7 +14,6 @@ class Turn(NamedTuple):
 
 
 class Tokenizer(Protocol):
-    vocabulary: int
     longest_token: int  # in characters: lets a huge prompt be refused without tokenising it
     stop_tokens: frozenset[int]
 
@@ -34,7 +33,6 @@ _ROLES = {"system": SYSTEM, "developer": SYSTEM, "assistant": ASSISTANT}
 class ByteTokenizer:
     """A token per UTF-8 byte. A chat message is its role's token, its text and `END`."""
 
-    vocabulary = 260
     longest_token = 1
     stop_tokens = frozenset({END})
 

@@ -1,0 +1,85 @@
+"""Llama's forward pass in float32, arranged for few operations a step.
+
+At these sizes an operation's overhead rivals its arithmetic, so the weights are rewritten once:
+Q, K and V are one projection, as are gate and up; a norm's gain is part of the projection after it;
+and each head's dimensions are paired, which makes RoPE one complex multiplication.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, rms_norm, silu
+
+from replica.model.attention import PagedAttention
+from replica.model.checkpoint import Checkpoint
+from replica.sequence import Plan
+
+
+class Linear:
+    """A projection. On a CPU it uses oneDNN with prepacked weights, twice as fast as `linear`."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self._onednn = weight, None
+        if weight.is_cpu and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32)  # typical rows
+            self._onednn = torch.ops.mkldnn._linear_pointwise.default
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._onednn is None:
+            return linear(x, self._weight)
+        y: Tensor = self._onednn(x, self._weight, None, "none", [], "")
+        return y
+
+
+class Layer:
+    def __init__(self, checkpoint: Checkpoint, index: int, device: torch.device) -> None:
+        def weight(name: str) -> Tensor:
+            stored = checkpoint.weights[f"model.layers.{index}.{name}.weight"]
+            return stored.to(device, torch.float32)
+
+        def paired(rows: Tensor) -> Tensor:
+            """Transformers rotates dimension i with i + half; put those two side by side."""
+            halves = rows.view(-1, 2, checkpoint.shape.head_width // 2, checkpoint.shape.width)
+            return halves.transpose(1, 2).flatten(0, 2)
+
+        q, k, v, o = (weight(f"self_attn.{name}_proj") for name in "qkvo")
+        gate, up, down = (weight(f"mlp.{name}_proj") for name in ("gate", "up", "down"))
+        self.qkv = Linear(torch.cat([paired(q), paired(k), v]) * weight("input_layernorm"))
+        self.out = Linear(o)
+        self.gate_up = Linear(torch.cat([gate, up]) * weight("post_attention_layernorm"))
+        self.down = Linear(down)
+
+
+class Llama:
+    def __init__(
+        self, checkpoint: Checkpoint, blocks: int, block_size: int, device: torch.device
+    ) -> None:
+        def weight(name: str) -> Tensor:
+            return checkpoint.weights[f"{name}.weight"].to(device, torch.float32)
+
+        self._shape = shape = checkpoint.shape
+        self._attention = PagedAttention(shape, blocks, block_size, device)
+        self._embedding = weight("model.embed_tokens")
+        self._layers = [Layer(checkpoint, index, device) for index in range(shape.layers)]
+        self._head = Linear(weight("lm_head") * weight("model.norm"))
+        angles = torch.arange(shape.context).view(-1, 1, 1) * checkpoint.frequencies
+        self._rotations = torch.polar(torch.ones_like(angles), angles).to(device)
+
+    def logits(self, plan: Plan) -> Tensor:
+        """Compute a plan into the KV cache. Returns the logits that follow each of its chunks."""
+        shape = self._shape
+        batch = self._attention.prepare(plan)
+        rotations = self._rotations.index_select(0, batch.positions)
+        x = self._embedding.index_select(0, batch.tokens)
+        for index, layer in enumerate(self._layers):
+            qkv = layer.qkv(self._norm(x)).view(x.shape[0], -1, shape.head_width)
+            qkv.view(torch.complex64)[:, : shape.heads + shape.kv_heads].mul_(rotations)
+            attended = self._attention.attend(index, batch, qkv)
+            if index == shape.layers - 1:  # the other rows were needed only for their KV
+                x, attended = x[batch.last_rows], attended[batch.last_rows]
+            x += layer.out(attended)
+            gate, up = layer.gate_up(self._norm(x)).chunk(2, dim=1)
+            x += layer.down(silu(gate).mul_(up))
+        return self._head(self._norm(x))
+
+    def _norm(self, x: Tensor) -> Tensor:
+        return rms_norm(x, [self._shape.width], eps=self._shape.norm_epsilon)

@@ -1,0 +1,65 @@
+"""The runner of a real model. Steps are computed on one thread, so the event loop stays free."""
+
+import asyncio
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from replica.blocks import BlockPool
+from replica.errors import StartupError
+from replica.model import hub, tinygpt
+from replica.model.checkpoint import Checkpoint
+from replica.model.llama import Llama
+from replica.model.sampler import sample
+from replica.request import Request
+from replica.sequence import Plan, Sampling, Sequence
+
+UNSAYABLE = -1e9  # added to a logit; finite, so that an infinity always means a fault
+
+
+class TorchRunner:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pool: BlockPool,
+        context: int | None = None,
+        device: str = "cpu",
+        threads: int = 1,
+    ) -> None:
+        self.tokenizer = checkpoint.tokenizer
+        self.context = context or checkpoint.shape.context
+        self.model = Llama(checkpoint, pool.blocks, pool.block_size, torch.device(device))
+        self._mask = torch.full([checkpoint.shape.vocabulary], UNSAYABLE, device=device)
+        self._mask[list(checkpoint.sayable or range(checkpoint.shape.vocabulary))] = 0
+        self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
+
+    def sequence(self, request: Request) -> Sequence:
+        prompt, max_tokens = request.tokenise(self.tokenizer, self.context)
+        sampling = Sampling(
+            temperature=1.0 if request.temperature is None else request.temperature,
+            top_p=request.top_p or 1.0,
+            seed=random.getrandbits(64) if request.seed is None else request.seed,
+            stop_tokens=frozenset() if request.ignore_eos else self.tokenizer.stop_tokens,
+        )
+        return Sequence(prompt, max_tokens, sampling)
+
+    async def run(self, plan: Plan) -> list[int]:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self.step, plan)
+
+    def step(self, plan: Plan) -> list[int]:
+        with torch.inference_mode():
+            logits = self.model.logits(plan).add_(self._mask)
+            return sample(logits, [chunk.sequence for chunk in plan])
+
+
+def load(
+    model: str, pool: BlockPool, context: int | None, device: str, threads: int
+) -> TorchRunner:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda needs a GPU and a CUDA build of torch")
+    torch.set_num_threads(threads)
+    checkpoint = tinygpt.checkpoint() if model == "tinygpt" else hub.checkpoint(model)
+    if context and context > checkpoint.shape.context:
+        raise StartupError(f"--max-context is over this model's {checkpoint.shape.context} tokens")
+    return TorchRunner(checkpoint, pool, context, device, threads)
