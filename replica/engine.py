@@ -140,6 +140,7 @@ class Engine:
             try:
                 while plan := self.scheduler.plan():
                     self._deliver(self.scheduler.commit(plan, await self.runner.run(plan)))
+                    await asyncio.sleep(0)  # readers write now, not in a fight for the GIL later
             except Exception as error:
                 # A device that has raised once (a CUDA error, say) cannot be trusted again.
                 log.exception("a step failed")

@@ -5,9 +5,12 @@ Q, K and V are one projection, as are gate and up; a norm's gain is part of the 
 and each head's dimensions are paired, which makes RoPE one complex multiplication.
 """
 
+import math
+
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, silu
+from torch.linalg import vector_norm
+from torch.nn.functional import linear, silu
 
 from replica.model.attention import PagedAttention
 from replica.model.checkpoint import Checkpoint
@@ -41,11 +44,14 @@ class Layer:
             halves = rows.view(-1, 2, checkpoint.shape.head_width // 2, checkpoint.shape.width)
             return halves.transpose(1, 2).flatten(0, 2)
 
+        def gain(name: str) -> Tensor:
+            return weight(name) * math.sqrt(checkpoint.shape.width)
+
         q, k, v, o = (weight(f"self_attn.{name}_proj") for name in "qkvo")
         gate, up, down = (weight(f"mlp.{name}_proj") for name in ("gate", "up", "down"))
-        self.qkv = Linear(torch.cat([paired(q), paired(k), v]) * weight("input_layernorm"))
+        self.qkv = Linear(torch.cat([paired(q), paired(k), v]) * gain("input_layernorm"))
         self.out = Linear(o)
-        self.gate_up = Linear(torch.cat([gate, up]) * weight("post_attention_layernorm"))
+        self.gate_up = Linear(torch.cat([gate, up]) * gain("post_attention_layernorm"))
         self.down = Linear(down)
 
 
@@ -60,7 +66,8 @@ class Llama:
         self._attention = PagedAttention(shape, blocks, block_size, device)
         self._embedding = weight("model.embed_tokens")
         self._layers = [Layer(checkpoint, index, device) for index in range(shape.layers)]
-        self._head = Linear(weight("lm_head") * weight("model.norm"))
+        self._head = Linear(weight("lm_head") * weight("model.norm") * math.sqrt(shape.width))
+        self._least_norm = torch.tensor(math.sqrt(shape.norm_epsilon * shape.width), device=device)
         angles = torch.arange(shape.context).view(-1, 1, 1) * checkpoint.frequencies
         self._rotations = torch.polar(torch.ones_like(angles), angles).to(device)
 
@@ -82,4 +89,5 @@ class Llama:
         return self._head(self._norm(x))
 
     def _norm(self, x: Tensor) -> Tensor:
-        return rms_norm(x, [self._shape.width], eps=self._shape.norm_epsilon)
+        """RMSNorm, less its gain and a factor of sqrt(width), in half of `rms_norm`'s time."""
+        return x / torch.hypot(vector_norm(x, dim=1, keepdim=True), self._least_norm)

@@ -22,6 +22,7 @@ SHAPE = Shape(
     norm_epsilon=1e-5,
 )
 ROPE_THETA = 10_000.0
+SHARPNESS = 3  # diffuse attention makes greedy output a short loop, which would hide mistakes
 
 
 def checkpoint() -> Checkpoint:
@@ -32,8 +33,9 @@ def checkpoint() -> Checkpoint:
         if "norm" in name:
             values = random.uniform(0.5, 1.5, size)
         else:
-            # Unit variance throughout, so that greedy output depends on the whole context.
             values = random.normal(0, 1 if "embed" in name else size[1] ** -0.5, size)
+        if "q_proj" in name:
+            values *= SHARPNESS
         weights[name] = torch.from_numpy(values).float()
     frequencies = rope_frequencies(SHAPE.head_width, ROPE_THETA)
     return Checkpoint(SHAPE, weights, frequencies, ByteTokenizer(), PRINTABLE)
