@@ -1,0 +1,165 @@
+"""The commands of `tidegate-lab`: options in, tables and files out."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+import typer
+import uvloop
+from rich.console import Console
+from typer import Argument, Option
+
+from gateway.config.document import DocumentError
+from lab import up as demo
+from lab.drill.session import Drill
+from lab.drill.stage import Target
+from lab.errors import LabError
+from lab.load.loops import allow_many_sockets
+from lab.report.tables import tables
+from lab.scenario import catalog
+from lab.scenario.schema import Arm, Scenario
+from lab.scenario.variants import resized, with_settings
+
+T = TypeVar("T")
+app = typer.Typer(
+    help="Local fleets, overload drills and capacity sweeps.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _console() -> Console:
+    """Users' text is never markup, and a table that goes to a file is not squeezed."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (LabError, DocumentError, OSError) as error:
+        raise SystemExit(f"tidegate-lab: {error}") from None
+
+
+def _until_stopped(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work`, which Ctrl-C, SIGTERM and a closed terminal all cancel."""
+
+    async def guarded() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    allow_many_sockets()
+    try:
+        return uvloop.run(guarded())
+    except asyncio.CancelledError:
+        raise typer.Exit(130) from None
+
+
+def _base_url(url: str) -> str:
+    """A server's root, whether or not it was given with the `/v1` that SDKs want."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise LabError(f"'{url}' is not a URL such as http://127.0.0.1:8080")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _save(folder: Path, results: object, page: str, console: Console) -> None:
+    (folder / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    console.print(f"Wrote {folder / 'report.html'} and results.json", soft_wrap=True)
+
+
+@app.command()
+def up(
+    model: Annotated[str, Option(help="tinygpt, sim, a Hugging Face id or a folder.")] = "tinygpt",
+    replicas: Annotated[int | None, Option(min=1, max=64, help="Default: 3.")] = None,
+    gateways: Annotated[int, Option(min=1, max=16, help="Above 1 needs redis-server.")] = 1,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Default: 8080.")] = None,
+    admin_port: Annotated[int | None, Option(min=1, max=65535, help="Default: 8081.")] = None,
+) -> None:
+    """Start replicas and Tidegate on this machine, until Ctrl-C."""
+    with _explained():
+        _until_stopped(demo.up(_console(), model, replicas, gateways, port, admin_port))
+
+
+@app.command()
+def run(
+    scenario: Annotated[str, Argument(help=f"A YAML file, or: {', '.join(catalog.SHIPPED)}.")],
+    arm: Annotated[list[str] | None, Option(help="Only this arm; repeatable.")] = None,
+    seed: Annotated[list[int] | None, Option(help="This seed; repeatable.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Seeds 1 to N, unless --seed is given.")] = 1,
+    out: Annotated[Path | None, Option(help="Default: results/SCENARIO.")] = None,
+    gateways: Annotated[int | None, Option(min=1, max=16, help="Tidegates on one Redis.")] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", help="Change a value: fleet.replicas=16; repeatable.")
+    ] = None,
+    length: Annotated[float, Option(min=0.001, help="Make each phase so many times as long.")] = 1,
+    capacity: Annotated[float | None, Option(min=0.001, help="Calls/s; not measured.")] = None,
+    remeasure: Annotated[bool, Option("--remeasure", help="Forget earlier capacities.")] = False,
+    target: Annotated[str | None, Option(help="A running gateway; nothing is started.")] = None,
+    model: Annotated[str, Option(help="--target: the model to ask for.")] = "tinygpt",
+    key: Annotated[list[str] | None, Option(help="--target: TENANT=KEY; repeatable.")] = None,
+    engine: Annotated[
+        list[str] | None, Option(help="--target: a replica's URL, for its metrics; repeatable.")
+    ] = None,
+) -> None:
+    """Run an overload drill and compare its arms."""
+    from lab.report.page import drill_page  # matplotlib takes a while to import
+
+    console = _console()
+    with _explained():
+        path = catalog.find(scenario)
+        changes = [*(settings or []), *([f"gateways={gateways}"] if gateways else [])]
+        chosen = resized(with_settings(catalog.read(path), changes), length)
+        arms: dict[str, Arm | Target] = {}
+        if target:
+            if arm or chosen.events:
+                raise LabError("--target starts nothing, so it has no arms and can play no events")
+            if not capacity and any(phase.load for phase in chosen.phases):
+                raise LabError("--target needs --capacity here; `tidegate-lab sweep` finds it")
+            engines = [_base_url(url) for url in engine or []]
+            arms["target"] = Target(_base_url(target), model, _keys(chosen, key or []), engines)
+        else:
+            arms |= _arms(chosen, arm or list(chosen.arms))
+        folder = out or Path("results") / path.stem
+        folder.mkdir(parents=True, exist_ok=True)
+        numbers = seed or range(1, seeds + 1)
+        drill = Drill(path.stem, chosen, arms, numbers, folder, console, capacity, remeasure)
+        results = _until_stopped(drill.conduct())
+        if results.runs:
+            console.print(f"\n{results.summary}\n")
+            for table in tables(results.by_arm()):
+                table.show(console)
+            for warning in results.warnings:
+                console.print(warning, style="yellow")
+            _save(folder, results, drill_page(results), console)
+    raise typer.Exit(results.failed)
+
+
+def _arms(scenario: Scenario, names: list[str]) -> dict[str, Arm]:
+    for name in set(names) - scenario.arms.keys():
+        raise LabError(f"there is no arm '{name}'; the arms are: {', '.join(scenario.arms)}")
+    return {name: scenario.arms[name] for name in names}
+
+
+def _keys(scenario: Scenario, pairs: list[str]) -> dict[str, str]:
+    keys = {tenant: key for tenant, _, key in (pair.partition("=") for pair in pairs)}
+    if not (keys.keys() <= scenario.tenants.keys() and all(map(str.isprintable, keys.values()))):
+        raise LabError(f"--key takes TENANT=KEY; the tenants are: {', '.join(scenario.tenants)}")
+    return keys

@@ -1,0 +1,1 @@
+"""One arm of a scenario, from starting its fleet to the last reply."""

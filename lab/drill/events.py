@@ -1,0 +1,103 @@
+"""Things that happen to the fleet during a drill: faults, and an operator's routine work."""
+
+import asyncio
+from itertools import count, takewhile
+from random import Random
+from time import monotonic
+
+from lab.drill.stage import Stage
+from lab.drill.watch import Watch
+from lab.fleet.replicas import Replica
+from lab.scenario.schema import Event
+from lab.tasks import together
+
+_STOP_PATIENCE = 60  # seconds from SIGTERM to SIGKILL, as a deployment would allow
+_HEALTH_CHECK = 0.25  # how long a load balancer goes on sending to a gateway that is stopping
+
+
+class Director:
+    """Plays events on a stage. `log` says what happened when."""
+
+    def __init__(self, stage: Stage, watch: Watch, seed: int) -> None:
+        self._stage, self._watch, self._seed = stage, watch, seed
+        self._locks = {replica: asyncio.Lock() for replica in stage.replicas}
+        self._gateways = asyncio.Lock()
+        self.log: list[tuple[float, str]] = []
+
+    async def play(self, events: list[Event], duration: float) -> None:
+        await together(self._repeat(n, event, duration) for n, event in enumerate(events))
+
+    async def _repeat(self, number: int, event: Event, duration: float) -> None:
+        rng = Random(f"{self._seed}/{number}")
+        again = count(event.at + event.every, event.every) if event.every else ()
+        for at in (event.at, *takewhile(lambda at: at < duration, again)):
+            await asyncio.sleep(max(0, self._watch.start + at - monotonic()))
+            replicas = self._stage.replicas
+            chosen = replicas if event.replica is None else [replicas[event.replica]]
+            match event.do:
+                case "upgrade":
+                    for replica in chosen:
+                        await self._upgrade(replica)
+                case "reload":
+                    await self._reload()
+                case "restart_gateways":
+                    await self._restart_gateways()
+                case _:
+                    await self._break(rng.choice(chosen), event)
+
+    def _note(self, what: str) -> None:
+        self.log.append((monotonic() - self._watch.start, what))
+
+    async def _break(self, replica: Replica, event: Event) -> None:
+        async with self._locks[replica]:
+            if not replica.child.alive:
+                return
+            if event.do == "kill":
+                await self._watch.scrape(replica.url)  # its counters die with it
+                replica.child.process.kill()
+            else:
+                await replica.fault(event.do, event.factor)
+            self._note(event.do)
+            if event.lasts is None:
+                return
+            await asyncio.sleep(event.lasts)
+            if event.do == "kill":
+                await self._restart(replica)
+            else:
+                await replica.fault("none")
+
+    async def _restart(self, replica: Replica) -> None:
+        await replica.child.stop(_STOP_PATIENCE)
+        self._watch.restarted(replica.url)
+        await replica.start()
+
+    async def _upgrade(self, replica: Replica) -> None:
+        """A drain holds for all gateways, so one is told. A peer is told nothing."""
+        async with self._locks[replica], self._gateways:
+            self._note("upgrade")
+            for gateway in self._stage.gateways[:1]:
+                await gateway.command("drain", replica.url)
+            await self._watch.scrape(replica.url)
+            await self._restart(replica)
+            for gateway in self._stage.gateways[:1]:
+                await gateway.command("undrain", replica.url)
+
+    async def _reload(self) -> None:
+        async with self._gateways:
+            for gateway in self._stage.gateways:
+                gateway.reload()
+                self._note("reload")
+
+    async def _restart_gateways(self) -> None:
+        doors = self._stage.doors
+        async with self._gateways:
+            for gateway in self._stage.gateways:
+                self._note("restart gateway")
+                stopping = asyncio.create_task(gateway.child.stop(_STOP_PATIENCE))
+                await asyncio.sleep(_HEALTH_CHECK)
+                if len(doors) > 1:
+                    doors.remove(gateway.url)
+                await stopping
+                await gateway.start()
+                if gateway.url not in doors:
+                    doors.append(gateway.url)

@@ -1,0 +1,72 @@
+"""One run: start the stage, play the calls and the events, and keep everything that was seen."""
+
+import asyncio
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+from lab.drill.events import Director
+from lab.drill.stage import Target, stage_at, start_stage
+from lab.drill.watch import Sample, Watch
+from lab.fleet.processes import Processes
+from lab.load.client import Client, Record
+from lab.load.loops import open_loop
+from lab.scenario.plan import Plan
+from lab.scenario.schema import Arm, Scenario
+from lab.tasks import together
+
+_MOST_SAMPLES = 300  # more would not show in a plot
+
+
+@dataclass(frozen=True)
+class Observations:
+    records: list[Record]
+    samples: list[Sample]
+    counters: dict[str, float]  # the engines', over the run
+    events: list[tuple[float, str]]
+    front_cpu: float
+    crashed: list[str]  # gateways or peers that were dead at the end
+
+
+async def run(
+    scenario: Scenario,
+    arm: Arm | Target,
+    plan: Plan,
+    seed: int,
+    folder: Path,
+    progress: Callable[[Record], object],
+) -> Observations:
+    records: list[Record] = []
+
+    def done(record: Record) -> None:
+        records.append(record)
+        progress(record)
+
+    async with Processes(folder) as processes:
+        if isinstance(arm, Target):
+            stage = stage_at(arm, scenario)
+        else:
+            stage = await start_stage(processes, scenario, arm)
+        watch = Watch(processes, stage)
+        director = Director(stage, watch, seed)
+        gc.freeze()  # or each collection would walk the whole plan, and delay calls that are due
+        await watch.sample()
+        watch.start = monotonic()
+        interval = max(0.5 * scenario.time_scale, plan.duration / _MOST_SAMPLES)
+        sampling = asyncio.create_task(watch.run(interval))
+        try:
+            async with Client(stage.route, stage.keys, stage.prompts, seed) as client:
+                load = open_loop(client, plan.calls, watch.start, done)
+                await together([load, director.play(scenario.events, plan.duration)])
+        finally:
+            sampling.cancel()
+            gc.unfreeze()
+        deadline = monotonic() + scenario.settle
+        while (await watch.sample()).busy and monotonic() < deadline:
+            await asyncio.sleep(0.25)
+        crashed = [child.name for child in stage.fronts if not child.alive]
+    return Observations(
+        records, watch.samples, watch.totals, director.log, watch.front_cpu, crashed
+    )

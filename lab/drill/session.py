@@ -1,0 +1,120 @@
+"""A whole drill: measure capacity, then run and score each arm with each seed."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from lab.drill.run import run
+from lab.drill.stage import Target
+from lab.errors import LabError
+from lab.fleet.peers import is_missing
+from lab.load import capacity
+from lab.report.score import Score, score
+from lab.scenario.plan import Traffic
+from lab.scenario.schema import Arm, Scenario
+from lab.scenario.variants import for_arm
+
+
+@dataclass
+class Results:
+    name: str
+    about: str
+    capacity: dict[str, float] = field(default_factory=dict)  # calls per second, by phase
+    phases: list[tuple[str, float, float]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # arms that were skipped or failed, and why
+    failed: bool = False
+    runs: list[Score] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        seeds = ", ".join(map(str, dict.fromkeys(run.seed for run in self.runs)))
+        rates = ", ".join(dict.fromkeys(f"{rate:.1f}" for rate in self.capacity.values()))
+        return f"{self.about} Seeds: {seeds}." + (f" Capacity: {rates} calls/s." if rates else "")
+
+    @property
+    def warnings(self) -> list[str]:
+        own = [f"{run.arm}, seed {run.seed}: {text}" for run in self.runs for text in run.warnings]
+        return self.notes + own
+
+    def by_arm(self) -> dict[str, list[Score]]:
+        return {run.arm: [r for r in self.runs if r.arm == run.arm] for run in self.runs}
+
+
+@dataclass(frozen=True)
+class Drill:
+    name: str
+    scenario: Scenario
+    arms: Mapping[str, Arm | Target]
+    seeds: Sequence[int]
+    folder: Path
+    console: Console
+    capacity: float | None = None  # given by the user, in place of a measurement
+    remeasure: bool = False
+
+    async def conduct(self) -> Results:
+        results = Results(self.name, self.scenario.about)
+        arms = dict(self.arms)
+        for name, arm in self.arms.items():
+            if isinstance(arm, Arm) and is_missing(arm):
+                self._note(results, f"{name}: skipped, because {arm.via} is not on PATH")
+                del arms[name]
+        if not arms:
+            raise LabError("no arm is left to run")
+        capacities = await self._capacities()
+        results.capacity = {self.scenario.phases[n].name: rate for n, rate in capacities.items()}
+        for seed in self.seeds:  # arms alternate, so a noisy minute does not fall on one alone
+            for name, arm in arms.items():
+                await self._run(name, arm, seed, capacities, results)
+        return results
+
+    def _note(self, results: Results, text: str) -> None:
+        results.notes.append(text)
+        self.console.print(text, style="yellow")
+
+    async def _capacities(self) -> dict[int, float]:
+        """For each phase that needs one, by its position."""
+        found, fresh = {}, set()
+        for index, phase in enumerate(self.scenario.phases):
+            if phase.load is None:
+                continue
+            if self.capacity:
+                found[index] = self.capacity
+                continue
+            stale = self.remeasure and str(phase.mix) not in fresh
+            rate = None if stale else capacity.remembered(self.scenario, phase)
+            if rate is None:
+                self.console.print(f"Measuring capacity for phase '{phase.name}'")
+                rate = await capacity.measure(self.scenario, phase, self.folder / "logs/capacity")
+                fresh.add(str(phase.mix))
+            found[index] = rate / self.scenario.time_scale
+        return found
+
+    async def _run(
+        self, name: str, arm: Arm | Target, seed: int, rates: dict[int, float], results: Results
+    ) -> None:
+        if isinstance(arm, Target):  # it may remember an earlier run's prompts and keys
+            scenario, salt = for_arm(self.scenario, Arm(via="tidegate"))[0], secrets.token_hex(4)
+        else:
+            (scenario, arm), salt = for_arm(self.scenario, arm), ""
+        plan = Traffic(scenario, seed, salt).plan(rates)
+        results.phases = plan.phases
+        label = f"{name}, seed {seed}"
+        columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=self.console, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task(label, total=len(plan.calls))
+            logs = self.folder / "logs" / f"{name}-{seed}"
+            try:
+                seen = await run(scenario, arm, plan, seed, logs, lambda _: bar.advance(task))
+            except LabError as error:  # the other arms' figures are still worth having
+                results.failed = True
+                self._note(results, f"{label}: {error}")
+                return
+        results.runs.append(score(name, seed, scenario, plan, seen))
+        total = results.runs[-1].total
+        self.console.print(
+            f"{label}: {total.on_time} on time, {total.late} late, {total.lost} lost"
+        )

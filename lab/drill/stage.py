@@ -1,0 +1,79 @@
+"""What a drill runs against: replicas, what stands in front of them, and where attempts go."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+from lab.fleet.gateways import Gateway, api_keys, merged, policy_for, start_redis
+from lab.fleet.peers import start_peer
+from lab.fleet.processes import Child, Processes
+from lab.fleet.replicas import MODEL, Replica, arguments, start_replicas
+from lab.load.prompts import Prompts
+from lab.scenario.plan import Call, members
+from lab.scenario.schema import Arm, Scenario
+from lab.scenario.variants import engines
+from lab.tasks import together
+
+
+@dataclass(frozen=True)
+class Target:
+    """A gateway that somebody else runs."""
+
+    url: str
+    model: str
+    keys: Mapping[str, str]  # by the scenario's tenant names
+    engines: Sequence[str]  # its replicas, where their metrics can be reached
+
+
+@dataclass
+class Stage:
+    prompts: Prompts
+    keys: Mapping[str, str]
+    engines: Sequence[str]
+    doors: list[str] = field(default_factory=list)  # the fronts that are in rotation
+    replicas: Sequence[Replica] = ()
+    gateways: Sequence[Gateway] = ()
+    peer: Child | None = None
+
+    def __post_init__(self) -> None:
+        self._rng, self._turn = Random(0), count()
+
+    @property
+    def fronts(self) -> list[Child]:
+        return [self.peer] if self.peer else [gateway.child for gateway in self.gateways]
+
+    def route(self, call: Call) -> str:
+        """A random front, as a load balancer would pick; without one, each replica in turn."""
+        if self.doors and not (call.bypass and self.engines):
+            return self._rng.choice(self.doors)
+        return self.engines[next(self._turn) % len(self.engines)]
+
+
+def stage_at(target: Target, scenario: Scenario) -> Stage:
+    keys = {
+        member: target.keys[name]
+        for name, tenant in scenario.tenants.items()
+        for member in members(name, tenant)
+        if name in target.keys
+    }
+    prompts = Prompts(target.model, False, scenario.bytes_per_token)
+    return Stage(prompts, keys, target.engines, [target.url])
+
+
+async def start_stage(processes: Processes, scenario: Scenario, arm: Arm) -> Stage:
+    replicas = await start_replicas(processes, [arguments(e) for e in engines(scenario.fleet)])
+    prompts = Prompts(MODEL, scenario.simulated, scenario.bytes_per_token)
+    stage = Stage(prompts, api_keys(scenario), [r.url for r in replicas], replicas=replicas)
+    if arm.via == "tidegate":
+        shared = await start_redis(processes) if scenario.gateways > 1 else {}
+        policy = merged(policy_for(scenario, stage.engines) | shared, arm.policy)
+        stage.gateways = [
+            Gateway(processes, f"gateway-{index}", policy) for index in range(scenario.gateways)
+        ]
+        await together(gateway.start() for gateway in stage.gateways)
+        stage.doors = [gateway.url for gateway in stage.gateways]
+    elif arm.via != "direct":
+        stage.peer, url = await start_peer(processes, arm, [r.port for r in replicas])
+        stage.doors = [url]
+    return stage

@@ -1,0 +1,109 @@
+"""What the servers say of themselves during a drill: the engines' counters, queues and memory."""
+
+import asyncio
+import json
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from lab.drill.stage import Stage
+from lab.fleet.processes import Processes
+from lab.tasks import together
+
+_PATIENCE = 0.5  # for one page: a hung replica must not hold up the samples of the others
+
+
+@dataclass(frozen=True)
+class Sample:
+    at: float
+    engine_waiting: float
+    engine_running: float
+    gateway_queued: float
+    gateway_running: float
+    front_rss: int  # bytes, over all gateways or the peer
+
+    @property
+    def busy(self) -> float:
+        return (
+            self.engine_waiting + self.engine_running + self.gateway_queued + self.gateway_running
+        )
+
+
+def read_metrics(page: bytes) -> dict[str, float]:
+    """An engine's metrics by vLLM's names less the prefix, which TinyGPT shares; labels summed."""
+    values: dict[str, float] = defaultdict(float)
+    with suppress(ValueError):
+        for family in text_string_to_metric_families(page.decode()):
+            for sample in family.samples:
+                values[sample.name.partition(":")[2]] += sample.value
+    return dict(values)
+
+
+class Watch:
+    """Samples a stage. `totals` holds each counter's growth, summed over replicas and restarts."""
+
+    def __init__(self, processes: Processes, stage: Stage) -> None:
+        self._processes, self._stage = processes, stage
+        self._latest: dict[str, dict[str, float]] = {}
+        self._cpu: dict[int, tuple[float, float]] = {}  # by process: at first sight, at last
+        self.start = monotonic()
+        self.samples: list[Sample] = []
+        self.totals: dict[str, float] = {}
+
+    @property
+    def front_cpu(self) -> float:
+        return sum(last - first for first, last in self._cpu.values())
+
+    async def run(self, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval)
+            await self.sample()
+
+    async def sample(self) -> Sample:
+        at = monotonic() - self.start
+        engines = await together(map(self.scrape, self._stage.engines))
+        pages = await together(self._get(f"{g.admin_url}/status") for g in self._stage.gateways)
+        statuses = [json.loads(page) for page in pages if page]
+        sample = Sample(
+            at,
+            engine_waiting=sum(engine.get("num_requests_waiting", 0) for engine in engines),
+            engine_running=sum(engine.get("num_requests_running", 0) for engine in engines),
+            # Each gateway reports the figures of the whole fleet.
+            gateway_queued=max((status["queued"] for status in statuses), default=0),
+            gateway_running=max((status["running"] for status in statuses), default=0),
+            front_rss=sum(self._weigh(child.process.pid) for child in self._stage.fronts),
+        )
+        self.samples.append(sample)
+        return sample
+
+    async def scrape(self, url: str) -> dict[str, float]:
+        metrics = read_metrics(await self._get(f"{url}/metrics") or b"")
+        counters = {name: value for name, value in metrics.items() if name.endswith("_total")}
+        if counters:
+            before = self._latest.get(url, counters)
+            for name, value in counters.items():
+                self.totals[name] = self.totals.get(name, 0) + value - before.get(name, 0)
+            self._latest[url] = counters
+        return metrics
+
+    def restarted(self, url: str) -> None:
+        """The replica's counters begin again at zero."""
+        self._latest[url] = {}
+
+    async def _get(self, url: str) -> bytes | None:
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._processes.get(url), _PATIENCE)
+        return None
+
+    def _weigh(self, pid: int) -> int:
+        try:
+            process = psutil.Process(pid)
+            cpu, rss = sum(process.cpu_times()[:2]), process.memory_info().rss
+        except psutil.Error:
+            return 0
+        self._cpu[pid] = (self._cpu.get(pid, (cpu,))[0], cpu)
+        return int(rss)

@@ -1,0 +1,1 @@
+"""The processes of a drill: replicas, and whatever stands in front of them."""

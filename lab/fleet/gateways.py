@@ -1,0 +1,114 @@
+"""Tidegate as processes: the policy that a scenario implies, and a Redis to share it on."""
+
+import asyncio
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from lab.errors import LabError
+from lab.fleet.processes import HOST, Child, Processes, free_port, module, url_of
+from lab.fleet.replicas import MODEL
+from lab.scenario.plan import members
+from lab.scenario.schema import Scenario
+
+Policy = dict[str, Any]
+
+
+def api_keys(scenario: Scenario) -> dict[str, str]:
+    """Each tenant's key. It begins with the priority, so that a peer can tell classes apart."""
+    return {
+        member: f"{tenant.priority}-{member}"
+        for name, tenant in scenario.tenants.items()
+        for member in members(name, tenant)
+    }
+
+
+def policy_for(scenario: Scenario, replicas: Sequence[str]) -> Policy:
+    """Replicas, tenants, priorities and objectives. No limits: the gateway finds those."""
+    keys = api_keys(scenario)
+    tenants = {}
+    for name, tenant in scenario.tenants.items():
+        settings = tenant.model_dump(include={"priority", "weight", "late"}, exclude_none=True)
+        if tenant.slo:
+            settings["slo"] = {
+                key: format_duration(seconds) for key, seconds in tenant.slo if seconds
+            }
+        for member in members(name, tenant):
+            tenants[member] = {"keys": [keys[member]], **settings}
+    return {"pools": {MODEL: {"replicas": list(replicas)}}, "tenants": tenants}
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Policy:
+    result = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if nested else value
+    return result
+
+
+async def start_redis(processes: Processes) -> Policy:
+    """Start a Redis that keeps nothing on disk, and return the policy section that names it."""
+    program = shutil.which("redis-server")
+    if program is None:
+        raise LabError("several gateways share their state in Redis: install redis-server")
+    port = free_port()
+    argv = [program, "--bind", HOST, "--port", str(port), "--save", ""]
+    child = processes.start("redis", [*argv, "--dir", str(processes.folder)])
+    while child.alive:
+        try:
+            _, writer = await asyncio.open_connection(HOST, port)
+        except OSError:
+            await asyncio.sleep(0.02)
+        else:
+            writer.close()
+            return {"redis": {"url": f"redis://{HOST}:{port}"}}
+    raise child.failure("did not start")
+
+
+class Gateway:
+    child: Child
+
+    def __init__(
+        self,
+        processes: Processes,
+        name: str,
+        policy: Policy,
+        ports: tuple[int, int] | None = None,
+        workers: int = 1,
+    ) -> None:
+        port, admin_port = ports or (free_port(), free_port())
+        self.url, self.admin_url = url_of(port), url_of(admin_port)
+        self.file = processes.folder / f"{name}.yaml"
+        self._processes, self._name, self._workers = processes, name, workers
+        listeners = {"listen": f"{HOST}:{port}", "admin": {"listen": f"{HOST}:{admin_port}"}}
+        self._policy = merged(policy, listeners)
+        self._reloads = 0
+        self._write(self._policy)
+
+    def _write(self, policy: Policy) -> None:
+        draft = self.file.with_suffix(".new")
+        draft.write_text(yaml.safe_dump(policy, sort_keys=False), encoding="utf-8")
+        draft.replace(self.file)
+
+    async def start(self) -> None:
+        workers = ["--workers", self._workers] if self._workers > 1 else []
+        argv = module("gateway", "serve", "--config", self.file, *workers)
+        self.child = self._processes.start(self._name, argv)
+        await self._processes.ready(self.child, f"{self.url}/ready")
+
+    def reload(self) -> None:
+        """Swap in a policy that really differs: it has a new tenant, who sends nothing."""
+        self._reloads += 1
+        idle = f"idle-{self._reloads}"
+        self._write(merged(self._policy, {"tenants": {idle: {"keys": [idle]}}}))
+        self.child.process.send_signal(signal.SIGHUP)
+
+    async def command(self, verb: str, replica: str) -> None:
+        """Run `tidegate drain` or `tidegate undrain`, as an operator would."""
+        argv = module("gateway", verb, replica, "--admin", self.admin_url)
+        child = self._processes.start(verb, argv)
+        if await child.exited() != 0:
+            raise child.failure("failed")

@@ -1,0 +1,133 @@
+"""Child processes that cannot outlive the lab.
+
+Every child joins the process group of a small shell that waits on a pipe from the lab. However
+the lab ends, SIGKILL included, the pipe closes and the shell kills its whole group. Ctrl-C does
+not reach that group, so the lab decides the order in which things stop.
+"""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import aiohttp
+
+from lab.errors import LabError
+
+HOST = "127.0.0.1"
+START_TIMEOUT = 600  # a replica may have a model to download
+_POLL = 0.05
+_handed_out: set[int] = set()
+
+
+def free_port() -> int:
+    """A port that nothing listens on, and that this process has not handed out already."""
+    while True:
+        with socket.create_server((HOST, 0)) as probe:
+            port: int = probe.getsockname()[1]
+        if port not in _handed_out:
+            _handed_out.add(port)
+            return port
+
+
+def url_of(port: int) -> str:
+    return f"http://{HOST}:{port}"
+
+
+def module(name: str, *args: object) -> list[str]:
+    """The command that runs one of Tidegate's packages in this interpreter."""
+    return [sys.executable, "-P", "-m", name, *map(str, args)]
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def failure(self, what: str) -> LabError:
+        tail = self.log.read_text(errors="replace").splitlines()[-12:]
+        return LabError("\n  ".join([f"{self.name} {what}. The end of {self.log}:", *tail]))
+
+    async def exited(self) -> int:
+        while self.alive:
+            await asyncio.sleep(_POLL)
+        return self.process.returncode
+
+    async def stop(self, patience: float) -> None:
+        """Ask it to finish its work, and kill it if that takes too long."""
+        self.process.terminate()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.exited(), patience)
+        self.process.kill()
+        await self.exited()
+
+
+class Processes:
+    """Starts children, each with a log in `folder`, and kills those that are left at the end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._children: list[Child] = []
+
+    async def __aenter__(self) -> Self:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._warden = subprocess.Popen(
+            ["/bin/sh", "-c", "trap '' HUP; read -r _; kill -s KILL 0"],
+            stdin=subprocess.PIPE,
+            process_group=0,
+        )
+        self.http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(force_close=True), timeout=aiohttp.ClientTimeout(5)
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._warden.communicate()
+        for child in self._children:
+            child.process.kill()
+            child.process.wait()
+        await self.http.close()
+
+    def start(self, name: str, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Child:
+        log = self.folder / f"{name}.log"
+        restarted = any(child.name == name for child in self._children)
+        with log.open("ab" if restarted else "wb") as output:
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **(env or {})},
+                process_group=self._warden.pid,
+            )
+        self._children.append(Child(name, process, log))
+        return self._children[-1]
+
+    async def get(self, url: str) -> bytes | None:
+        """The page, or None unless it is a 200."""
+        try:
+            async with self.http.get(url) as response:
+                return await response.read() if response.status == 200 else None
+        except (aiohttp.ClientError, TimeoutError):
+            return None
+
+    async def ready(self, child: Child, url: str) -> None:
+        try:
+            async with asyncio.timeout(START_TIMEOUT):
+                while await self.get(url) is None:
+                    if not child.alive:
+                        raise child.failure("did not start")
+                    await asyncio.sleep(_POLL)
+        except TimeoutError:
+            raise child.failure(f"was not ready after {START_TIMEOUT} s") from None

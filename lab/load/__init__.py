@@ -1,0 +1,1 @@
+"""Sending calls, and recording what became of them."""

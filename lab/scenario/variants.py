@@ -1,0 +1,101 @@
+"""Scenarios made from scenarios: for one arm, for a shorter run, with some values changed."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar, cast
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from lab.errors import LabError
+from lab.scenario.schema import Arm, Engine, Fleet, Scenario
+
+M = TypeVar("M", bound=BaseModel)
+
+# The power of the time scale that each field is multiplied by.
+_DIMENSION = dict.fromkeys(("rate", "speed", "prefill_rate"), -1) | dict.fromkeys(
+    (
+        *("duration", "at", "lasts", "every", "settle", "ttft", "tpot", "queue_timeout"),
+        *("timeout", "backoff", "disconnect_within", "step_ms", "decode_ms"),
+    ),
+    1,
+)
+
+
+def changed(base: M, *changes: M) -> M:
+    """`base` with the fields that each of `changes` spells out."""
+    return base.model_copy(
+        update={key: getattr(change, key) for change in changes for key in change.model_fields_set}
+    )
+
+
+def engines(fleet: Fleet) -> list[Engine]:
+    """The options of each replica."""
+    unequal = [changed(fleet.engine, change) for change in fleet.unequal]
+    return unequal + [fleet.engine] * (fleet.replicas - len(unequal))
+
+
+def for_arm(scenario: Scenario, arm: Arm) -> tuple[Scenario, Arm]:
+    """What an arm really runs: each tenant's client and each engine in full, in real seconds."""
+    tenants = {
+        name: tenant.model_copy(
+            update={"client": changed(scenario.client, tenant.client, arm.client)}
+        )
+        for name, tenant in scenario.tenants.items()
+    }
+    unequal = [changed(engine, arm.engine) for engine in engines(scenario.fleet)]
+    fleet = scenario.fleet.model_copy(update={"unequal": unequal})
+    whole = scenario.model_copy(update={"tenants": tenants, "fleet": fleet})
+    return _slowed(whole, scenario.time_scale), _slowed(arm, scenario.time_scale)
+
+
+_T = TypeVar("_T")
+
+
+def _slowed(value: _T, scale: float, power: int = 0) -> _T:
+    result: object = value
+    if isinstance(value, BaseModel):
+        fields = {key: _slowed(item, scale, _DIMENSION.get(key, 0)) for key, item in value}
+        result = value.model_copy(update=fields)
+    elif isinstance(value, list):
+        result = [_slowed(item, scale, power) for item in value]
+    elif isinstance(value, dict):
+        result = {key: _slowed(item, scale) for key, item in value.items()}
+    elif power and isinstance(value, int | float):
+        result = value * scale**power
+    return cast(_T, result)
+
+
+def resized(scenario: Scenario, factor: float) -> Scenario:
+    """The same rates for `factor` times as long. Events keep their times."""
+    phases = [
+        phase.model_copy(
+            update={"duration": phase.duration * factor}
+            | ({"calls": max(1, round(phase.calls * factor))} if phase.calls else {})
+        )
+        for phase in scenario.phases
+    ]
+    return scenario.model_copy(update={"phases": phases})
+
+
+def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
+    """Apply settings such as `fleet.replicas=16` or `phases.0.load=2`, and check the result."""
+    document = scenario.model_dump(exclude_unset=True)
+    for setting in settings:
+        path, equals, text = setting.partition("=")
+        if not equals:
+            raise LabError(f"--set {setting}: expected PATH=VALUE, such as fleet.replicas=4")
+        try:
+            *parents, last = path.split(".")
+            node: Any = document
+            for key in parents:
+                node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
+            node[int(last) if isinstance(node, list) else last] = yaml.safe_load(text)
+        except yaml.YAMLError:
+            raise LabError(f"--set {setting}: the value is not YAML") from None
+        except (LookupError, ValueError, TypeError, AttributeError):
+            raise LabError(f"--set {setting}: the scenario has no such place") from None
+    try:
+        return Scenario.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise LabError(f"--set {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

@@ -1,0 +1,1 @@
+"""Finding the operating envelope of one OpenAI-compatible engine."""
