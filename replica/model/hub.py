@@ -6,10 +6,11 @@ would need something that `llama.py` does not compute is refused rather than run
 
 import math
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -99,7 +100,8 @@ def checkpoint(model: str) -> Checkpoint:
         stop_tokens = config.stop_tokens
         if (generation := folder / "generation_config.json").exists():
             stop_tokens |= _json(generation, GenerationConfig).stop_tokens
-        tokenizer = HubTokenizer(folder, stop_tokens)
+        settings = _json(folder / "tokenizer_config.json", dict[str, Any])
+        tokenizer = HubTokenizer(folder, settings, stop_tokens)
         weights = _weights(_fetch(model, "model*.safetensors"), config)
     except (OSError, ValueError, SafetensorError) as error:
         raise StartupError(f"cannot load the model {model}: {error}") from None
@@ -109,7 +111,10 @@ def checkpoint(model: str) -> Checkpoint:
 def _fetch(model: str, *patterns: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=list(patterns)))
+    try:
+        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+    except HFValidationError:
+        raise ValueError("it is not a folder or a Hugging Face id") from None
 
 
 _Content = TypeVar("_Content")

@@ -1,6 +1,5 @@
 """A Hugging Face tokenizer and its chat template, applied as transformers applies them."""
 
-import json
 import uuid
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -17,7 +16,7 @@ from replica.text import Ending, Turn
 
 
 class HubTokenizer:
-    def __init__(self, folder: Path, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], stop_tokens: frozenset[int]) -> None:
         definition = (folder / "tokenizer.json").read_text("utf-8-sig")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
@@ -25,7 +24,7 @@ class HubTokenizer:
             raise ValueError(f"tokenizer.json: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._template = _chat_template(folder)
+        self._template = _chat_template(folder, config)
         self.stop_tokens = stop_tokens
         self.longest_token: int = max(map(len, self._tokenizer.get_vocab()))
 
@@ -59,8 +58,7 @@ class HubTokenizer:
         return decode
 
 
-def _chat_template(folder: Path) -> Template | None:
-    config: dict[str, Any] = json.loads((folder / "tokenizer_config.json").read_bytes())
+def _chat_template(folder: Path, config: dict[str, Any]) -> Template | None:
     file = folder / "chat_template.jinja"
     source = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
     if isinstance(source, list):

@@ -1,0 +1,166 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import raises
+
+from replica.blocks import BlockPool
+from replica.scheduler import Scheduler
+from replica.sequence import FAILED, Sampling, Sequence
+from tests.replica.support import output, run_dry, zeros
+
+
+def added(scheduler, prompt, max_tokens=1, sampling=None):
+    sequence = Sequence(prompt, max_tokens, sampling)
+    scheduler.add(sequence)
+    return sequence
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    scheduler.commit(plan, zeros(plan))
+    return [(chunk.sequence, chunk.end - chunk.start, chunk.decodes) for chunk in plan]
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_beside_decoding():
+    scheduler = Scheduler(BlockPool(100), max_step_tokens=64)
+    short, long = added(scheduler, [1] * 10, 9), added(scheduler, [2] * 150, 9)
+    assert step(scheduler) == [(short, 10, False), (long, 54, False)]
+    assert step(scheduler) == [(short, 1, True), (long, 63, False)]
+    assert step(scheduler) == [(short, 1, True), (long, 33, False)]
+    assert step(scheduler) == [(short, 1, True), (long, 1, True)]
+
+
+def test_nobody_overtakes_a_prompt_that_does_not_fit_yet():
+    scheduler = Scheduler(BlockPool(10, 10))
+    first, large, small = (added(scheduler, [size] * size, 5) for size in (50, 60, 5))
+    step(scheduler)
+    assert (list(scheduler.running), list(scheduler.waiting)) == ([first], [large, small])
+
+
+def test_the_youngest_is_preempted_and_its_recomputation_is_counted():
+    scheduler = Scheduler(BlockPool(4, 10, prefix_cache=False))
+    old, young = added(scheduler, [1] * 19, 10), added(scheduler, [2] * 19, 10)
+    for _ in range(3):
+        step(scheduler)
+    assert (list(scheduler.running), list(scheduler.waiting)) == ([old], [young])
+    run_dry(scheduler)
+    counted = scheduler.counters
+    assert (counted.preemptions, counted.generation_tokens) == (1, 20)
+    assert counted.prompt_tokens == 19 + 19 + 21
+
+
+def test_work_on_a_sequence_aborted_in_mid_step_is_counted():
+    scheduler = Scheduler(BlockPool(100), max_step_tokens=64)
+    sequence = added(scheduler, range(500))
+    plan = scheduler.plan()
+    scheduler.finish(sequence)
+    assert scheduler.commit(plan, [0]) == []
+    assert (scheduler.counters.prompt_tokens, scheduler.pool.usage) == (64, 0)
+
+
+def test_a_stop_token_ends_a_sequence():
+    scheduler = Scheduler(BlockPool(10))
+    sequence = added(scheduler, [1], 50, Sampling(stop_tokens=frozenset({0})))
+    run_dry(scheduler)
+    assert (sequence.finish, sequence.output_tokens) == ("stop", 1)
+
+
+def test_a_sequence_that_could_never_finish_is_refused():
+    with raises(ValueError, match="KV"):
+        added(Scheduler(BlockPool(2, 10)), range(15), 6)
+
+
+def cached_after(scheduler, prompt):
+    sequence = added(scheduler, prompt)
+    run_dry(scheduler)
+    return sequence.cached_tokens
+
+
+def test_a_prefix_is_cached_in_whole_blocks_and_only_at_the_same_place():
+    scheduler = Scheduler(BlockPool(100, 10))
+    assert cached_after(scheduler, range(50)) == 0
+    assert cached_after(scheduler, [*range(35), 0, 0]) == 30
+    assert cached_after(scheduler, range(50)) == 40  # the last token has to be computed
+    assert cached_after(scheduler, range(10, 50)) == 0
+    counted = scheduler.counters
+    assert (counted.prefix_cache_queries, counted.prefix_cache_hits) == (177, 70)
+    assert counted.prompt_tokens == 177 - 70
+
+
+def test_the_tail_of_the_least_recently_used_prefix_is_evicted_first():
+    scheduler = Scheduler(BlockPool(10, 10))
+    for token, length in (1, 41), (2, 41), (3, 31):
+        cached_after(scheduler, [token] * length)
+    assert cached_after(scheduler, [2] * 41) == 40
+    assert cached_after(scheduler, [1] * 41) == 20
+
+
+def test_running_sequences_share_the_blocks_of_a_prefix():
+    scheduler = Scheduler(BlockPool(12, 10))
+    cached_after(scheduler, range(81))
+    for tail in range(4):
+        added(scheduler, [*range(80), tail], 5)
+    assert len(step(scheduler)) == 4
+    assert scheduler.pool.usage == 1
+
+
+def test_a_failed_sequence_leaves_nothing_in_the_cache():
+    scheduler = Scheduler(BlockPool(100, 10), max_step_tokens=30)
+    sequence = added(scheduler, range(100))
+    step(scheduler)
+    scheduler.commit(scheduler.plan(), [FAILED])
+    assert sequence.finish == "error"
+    assert cached_after(scheduler, range(100)) == 0
+
+
+def following(tokens):
+    return hash(tuple(tokens)) % 2
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    arrivals=st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 1), min_size=1, max_size=12),
+            st.integers(1, 12),
+            st.none() | st.integers(0, 20),
+        ),
+        max_size=12,
+    ),
+    block_size=st.sampled_from([1, 2, 4]),
+    max_seqs=st.integers(1, 6),
+    max_step_tokens=st.integers(1, 16),
+    prefix_cache=st.booleans(),
+)
+def test_every_sequence_reads_its_own_kv_whatever_happens_around_it(
+    arrivals, block_size, max_seqs, max_step_tokens, prefix_cache
+):
+    pool = BlockPool(24 // block_size, block_size, prefix_cache=prefix_cache)
+    scheduler = Scheduler(pool, max_seqs, max_step_tokens)
+    abort_at = {added(scheduler, prompt, length): at for prompt, length, at in arrivals}
+    memory = {}  # a slot's content depends on every token up to it, as real KV does
+    steps = 0
+
+    def run(plan):
+        nonlocal steps
+        assert len(scheduler.running) <= max_seqs
+        assert sum(chunk.end - chunk.start for chunk in plan) <= max_step_tokens
+        held = {block for sequence in scheduler.running for block in sequence.blocks}
+        assert round(pool.usage * pool.blocks) == len(held)
+        for sequence, at in abort_at.items():
+            if at == steps and not sequence.finish:
+                scheduler.finish(sequence)
+        steps += 1
+        for sequence, start, end, blocks, _, _ in plan:
+            for at in range(end):
+                slot = blocks[at // block_size], at % block_size
+                if at >= start:
+                    memory[slot] = sequence.tokens[: at + 1]
+                assert memory[slot] == sequence.tokens[: at + 1]
+        return [following(chunk.sequence.tokens[: chunk.end]) for chunk in plan]
+
+    run_dry(scheduler, run)
+    assert (pool.usage, len(scheduler.running), len(scheduler.waiting)) == (0, 0, 0)
+    for sequence in abort_at:
+        if sequence.finish != "abort":
+            places = range(sequence.prompt_tokens, sequence.prompt_tokens + sequence.max_tokens)
+            assert output(sequence) == [following(sequence.tokens[:at]) for at in places]
