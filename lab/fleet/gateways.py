@@ -33,9 +33,7 @@ def policy_for(scenario: Scenario, replicas: Sequence[str]) -> Policy:
     for name, tenant in scenario.tenants.items():
         settings = tenant.model_dump(include={"priority", "weight", "late"}, exclude_none=True)
         if tenant.slo:
-            settings["slo"] = {
-                key: format_duration(seconds) for key, seconds in tenant.slo if seconds
-            }
+            settings["slo"] = tenant.slo.model_dump(mode="json", exclude_none=True)
         for member in members(name, tenant):
             tenants[member] = {"keys": [keys[member]], **settings}
     return {"pools": {MODEL: {"replicas": list(replicas)}}, "tenants": tenants}
