@@ -1,8 +1,9 @@
 """The commands of `tidegate-lab`: options in, tables and files out."""
 
 import asyncio
+import re
 import signal
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 import typer
 import uvloop
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 from typer import Argument, Option
 
@@ -20,11 +22,15 @@ from lab.drill.session import Drill
 from lab.drill.stage import Target
 from lab.errors import LabError
 from lab.load.loops import allow_many_sockets
-from lab.report.tables import tables
+from lab.report.tables import Table, tables
 from lab.scenario import catalog
-from lab.scenario.schema import Arm, Scenario
+from lab.scenario.schema import Arm, Pause, Scenario
 from lab.scenario.variants import resized, with_settings
+from lab.sweep.probe import Probe, Size
+from lab.sweep.survey import survey
+from lab.sweep.walls import Goal
 
+SHAPES = ("128x64", "512x128", "1536x256")  # the largest fits a context of 2,048
 T = TypeVar("T")
 app = typer.Typer(
     help="Local fleets, overload drills and capacity sweeps.",
@@ -77,6 +83,14 @@ def _base_url(url: str) -> str:
     if not valid:
         raise LabError(f"'{url}' is not a URL such as http://127.0.0.1:8080")
     return url.rstrip("/").removesuffix("/v1")
+
+
+def _show(console: Console, summary: str, shown: Iterable[Table], warnings: list[str]) -> None:
+    console.print(f"\n{summary}\n")
+    for table in shown:
+        table.show(console)
+    for warning in warnings:
+        console.print(warning, style="yellow")
 
 
 def _save(folder: Path, results: object, page: str, console: Console) -> None:
@@ -143,11 +157,7 @@ def run(
         drill = Drill(path.stem, chosen, arms, numbers, folder, console, capacity, remeasure)
         results = _until_stopped(drill.conduct())
         if results.runs:
-            console.print(f"\n{results.summary}\n")
-            for table in tables(results.by_arm()):
-                table.show(console)
-            for warning in results.warnings:
-                console.print(warning, style="yellow")
+            _show(console, results.summary, tables(results.by_arm()), results.warnings)
             _save(folder, results, drill_page(results), console)
     raise typer.Exit(results.failed)
 
@@ -163,3 +173,53 @@ def _keys(scenario: Scenario, pairs: list[str]) -> dict[str, str]:
     if not (keys.keys() <= scenario.tenants.keys() and all(map(str.isprintable, keys.values()))):
         raise LabError(f"--key takes TENANT=KEY; the tenants are: {', '.join(scenario.tenants)}")
     return keys
+
+
+@app.command()
+def sweep(
+    url: Annotated[str, Argument(help="An OpenAI-compatible engine. The sweep overloads it.")],
+    shape: Annotated[
+        list[str] | None, Option(help=f"PROMPTxOUTPUT; repeatable. Default: {' '.join(SHAPES)}.")
+    ] = None,
+    ttft: Annotated[str, Option(help="Objective: time to the first token.")] = "1s",
+    tpot: Annotated[str, Option(help="Objective: time per later token.")] = "50ms",
+    cost_per_hour: Annotated[float | None, Option(min=0, help="Of this engine.")] = None,
+    max_concurrency: Annotated[int, Option(min=1, max=8192, help="Go no higher.")] = 512,
+    seconds: Annotated[float, Option(min=0, help="The least time for each step.")] = 3,
+    model: Annotated[str | None, Option(help="Default: the first that the engine lists.")] = None,
+    api_key: Annotated[str, Option(envvar="ENGINE_KEY", help="The engine's key.")] = "",
+    out: Annotated[Path, Option(help="Folder for the report.")] = Path("results/sweep"),
+) -> None:
+    """Find how many calls at once an engine can usefully take."""
+    from lab.report.page import page
+    from lab.sweep.plot import envelope
+
+    console = _console()
+    with _explained():
+        sizes = [_size(text) for text in shape or SHAPES]
+        goal = Goal(_pause("--ttft", ttft), _pause("--tpot", tpot))
+        if not api_key.isprintable():
+            raise LabError("--api-key has a character that cannot go in a header")
+        out.mkdir(parents=True, exist_ok=True)
+        probe = _until_stopped(Probe.connect(_base_url(url), model, api_key, seconds))
+        found = _until_stopped(survey(probe, sizes, goal, max_concurrency, cost_per_hour, console))
+        shown, policy = list(found.tables()), found.policy()
+        _show(console, found.summary, reversed(shown), found.warnings)
+        console.print(policy, soft_wrap=True)
+        (out / "policy.yaml").write_text(policy, encoding="utf-8")
+        figures = {"Envelope": envelope(found)}
+        html = page("Capacity sweep", found.summary, found.warnings, shown, figures, policy)
+        _save(out, found, html, console)
+
+
+def _size(text: str) -> Size:
+    if match := re.fullmatch(r"([1-9][0-9]{0,5})x([1-9][0-9]{0,5})", text):
+        return Size(int(match[1]), int(match[2]))
+    raise LabError(f"--shape {text}: expected prompt and output tokens, such as 512x128")
+
+
+def _pause(option: str, text: str) -> float:
+    try:
+        return TypeAdapter[float](Pause).validate_python(text)
+    except ValidationError:
+        raise LabError(f"{option} {text}: expected a duration, such as 50ms or 1.5s") from None

@@ -103,8 +103,12 @@ class Drill:
         plan = Traffic(scenario, seed, salt).plan(rates)
         results.phases = plan.phases
         label = f"{name}, seed {seed}"
+        quiet = not self.console.is_terminal
         columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        with Progress(*columns, console=self.console, transient=True, refresh_per_second=2) as bar:
+        bar = Progress(
+            *columns, console=self.console, transient=True, refresh_per_second=2, disable=quiet
+        )
+        with bar:
             task = bar.add_task(label, total=len(plan.calls))
             logs = self.folder / "logs" / f"{name}-{seed}"
             try:

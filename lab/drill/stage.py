@@ -74,6 +74,7 @@ async def start_stage(processes: Processes, scenario: Scenario, arm: Arm) -> Sta
         await together(gateway.start() for gateway in stage.gateways)
         stage.doors = [gateway.url for gateway in stage.gateways]
     elif arm.via != "direct":
-        stage.peer, url = await start_peer(processes, arm, [r.port for r in replicas])
+        stage.peer, url, key = await start_peer(processes, arm, [r.port for r in replicas])
         stage.doors = [url]
+        stage.keys = dict.fromkeys(stage.keys, key) if key else stage.keys
     return stage

@@ -5,6 +5,7 @@ replies, so they get what their manuals advise: no buffering, kept-alive connect
 """
 
 import math
+import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ class Launch(NamedTuple):
     args: list[str]
     ready_path: str = "/health"
     env: dict[str, str] | None = None
+    key: str | None = None  # the only API key that it accepts
 
 
 def _nginx(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
@@ -57,6 +59,7 @@ listen lab
   mode http
   balance leastconn
   option abortonclose
+  option http-no-delay
   option redispatch 1
   option httpchk GET /ready
   timeout connect 5s
@@ -72,7 +75,7 @@ listen lab
 
 def _router(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
     """smg and vllm-router descend from one program and share these options."""
-    args = ["--host", HOST, "--port", str(port), "--log-level", "warn"]
+    args = ["--host", HOST, "--port", str(port)]
     args += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
     args += ["--worker-startup-check-interval", "1", "--worker-urls", *map(url_of, replicas)]
     if arm.per_replica:
@@ -85,7 +88,7 @@ def _router(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launc
 
 def _smg(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
     shared = _router(arm, port, replicas, folder)
-    own = ["launch", "--backend", "vllm", "--disable-tokenizer-autoload"]
+    own = ["launch", "--backend", "vllm", "--disable-tokenizer-autoload", "--log-level", "warn"]
     return shared._replace(args=own + shared.args)
 
 
@@ -99,10 +102,12 @@ def _litellm(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Laun
     ]
     config = folder / "litellm.yaml"
     config.write_text(yaml.safe_dump({"model_list": models}))
+    key = f"sk-{secrets.token_hex(32)}"
     return Launch(
         ["--host", HOST, "--port", str(port), "--config", str(config)],
         "/health/liveliness",
-        {"LITELLM_LOCAL_MODEL_COST_MAP": "True"},  # or it downloads a price list
+        {"LITELLM_MASTER_KEY": key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"},  # download no prices
+        key,
     )
 
 
@@ -119,10 +124,16 @@ def is_missing(arm: Arm) -> bool:
     return arm.via in PEERS and shutil.which(arm.via) is None
 
 
-async def start_peer(processes: Processes, arm: Arm, replicas: Sequence[int]) -> tuple[Child, str]:
-    """The peer, ready, in front of the replicas on these ports; and its URL."""
+class Peer(NamedTuple):
+    child: Child
+    url: str
+    key: str | None
+
+
+async def start_peer(processes: Processes, arm: Arm, replicas: Sequence[int]) -> Peer:
+    """The peer, ready, in front of the replicas on these ports."""
     port = free_port()
     launch = PEERS[arm.via](arm, port, replicas, processes.folder)
     child = processes.start(arm.via, [arm.via, *launch.args, *arm.args], launch.env)
     await processes.ready(child, url_of(port) + launch.ready_path)
-    return child, url_of(port)
+    return Peer(child, url_of(port), launch.key)
