@@ -57,7 +57,7 @@ async def run(
         interval = max(0.5 * scenario.time_scale, plan.duration / _MOST_SAMPLES)
         sampling = asyncio.create_task(watch.run(interval))
         try:
-            async with Client(stage.route, stage.keys, stage.prompts, seed) as client:
+            async with Client(stage.route, stage.headers, stage.prompts, seed) as client:
                 load = open_loop(client, plan.calls, watch.start, done)
                 await together([load, director.play(scenario.events, plan.duration)])
         finally:

@@ -9,6 +9,7 @@ from lab.fleet.gateways import Gateway, api_keys, merged, policy_for, start_redi
 from lab.fleet.peers import start_peer
 from lab.fleet.processes import Child, Processes
 from lab.fleet.replicas import MODEL, Replica, arguments, start_replicas
+from lab.load.client import bearer
 from lab.load.prompts import Prompts
 from lab.scenario.plan import Call, members
 from lab.scenario.schema import Arm, Scenario
@@ -29,7 +30,7 @@ class Target:
 @dataclass
 class Stage:
     prompts: Prompts
-    keys: Mapping[str, str]
+    headers: dict[str, dict[str, str]]  # by tenant
     engines: Sequence[str]
     doors: list[str] = field(default_factory=list)  # the fronts that are in rotation
     replicas: Sequence[Replica] = ()
@@ -51,20 +52,20 @@ class Stage:
 
 
 def stage_at(target: Target, scenario: Scenario) -> Stage:
-    keys = {
-        member: target.keys[name]
+    headers = {
+        member: bearer(target.keys.get(name))
         for name, tenant in scenario.tenants.items()
         for member in members(name, tenant)
-        if name in target.keys
     }
     prompts = Prompts(target.model, False, scenario.bytes_per_token)
-    return Stage(prompts, keys, target.engines, [target.url])
+    return Stage(prompts, headers, target.engines, [target.url])
 
 
 async def start_stage(processes: Processes, scenario: Scenario, arm: Arm) -> Stage:
     replicas = await start_replicas(processes, [arguments(e) for e in engines(scenario.fleet)])
     prompts = Prompts(MODEL, scenario.simulated, scenario.bytes_per_token)
-    stage = Stage(prompts, api_keys(scenario), [r.url for r in replicas], replicas=replicas)
+    headers = {tenant: bearer(key) for tenant, key in api_keys(scenario).items()}
+    stage = Stage(prompts, headers, [r.url for r in replicas], replicas=replicas)
     if arm.via == "tidegate":
         shared = await start_redis(processes) if scenario.gateways > 1 else {}
         policy = merged(policy_for(scenario, stage.engines) | shared, arm.policy)
@@ -74,7 +75,9 @@ async def start_stage(processes: Processes, scenario: Scenario, arm: Arm) -> Sta
         await together(gateway.start() for gateway in stage.gateways)
         stage.doors = [gateway.url for gateway in stage.gateways]
     elif arm.via != "direct":
-        stage.peer, url, key = await start_peer(processes, arm, [r.port for r in replicas])
+        stage.peer, url, wanted = await start_peer(processes, arm, [r.port for r in replicas])
         stage.doors = [url]
-        stage.keys = dict.fromkeys(stage.keys, key) if key else stage.keys
+        for name, tenant in scenario.tenants.items():
+            for member in members(name, tenant):
+                headers[member] |= wanted(tenant.priority)
     return stage

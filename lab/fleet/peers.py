@@ -15,16 +15,19 @@ import yaml
 
 from lab.fleet.processes import HOST, Child, Processes, free_port, url_of
 from lab.fleet.replicas import MODEL
-from lab.scenario.schema import Arm
+from lab.load.client import bearer
+from lab.scenario.schema import Arm, Priority
 
 _QUEUE_SIZE = 1000  # as deep as Tidegate's, so that the arm's timeout is what bounds the wait
+_SMG_PLACES = 64
+_SMG_CLASSES = {"high": "interactive", "normal": "default", "low": "bulk"}
 
 
 class Launch(NamedTuple):
     args: list[str]
     ready_path: str = "/health"
     env: dict[str, str] | None = None
-    key: str | None = None  # the only API key that it accepts
+    headers: Callable[[Priority], dict[str, str]] = lambda _: {}  # that its clients must send
 
 
 def _nginx(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
@@ -89,7 +92,26 @@ def _router(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launc
 def _smg(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
     shared = _router(arm, port, replicas, folder)
     own = ["launch", "--backend", "vllm", "--disable-tokenizer-autoload", "--log-level", "warn"]
-    return shared._replace(args=own + shared.args)
+    if not arm.reserved:
+        return shared._replace(args=own + shared.args)
+    # Its priority scheduler ignores the cap and counts on a fixed number of places per worker.
+    # Reserving the surplus for a class that nobody uses brings that down to the arm's.
+    surplus = max(0, _SMG_PLACES - (arm.per_replica or _SMG_PLACES)) * len(replicas)
+    floors = {"system": surplus, "interactive": arm.reserved, "default": 0, "bulk": 0}
+    common = {
+        "queue_size": _QUEUE_SIZE,
+        "queue_timeout_secs": math.ceil(arm.queue_timeout or 3600),
+        "starvation_threshold_secs": 3600,
+        "can_preempt": False,
+    }
+    config = folder / "smg.yaml"
+    classes = {name: {"reserved_floor": floor, **common} for name, floor in floors.items()}
+    config.write_text(yaml.safe_dump({"classes": classes}))
+    own += ["--priority-scheduler-enabled", f"--priority-scheduler-config={config}"]
+    own += ["--priority-scheduler-default-max-class=interactive"]
+    return shared._replace(
+        args=own + shared.args, headers=lambda priority: {"x-smg-priority": _SMG_CLASSES[priority]}
+    )
 
 
 def _litellm(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
@@ -107,7 +129,7 @@ def _litellm(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Laun
         ["--host", HOST, "--port", str(port), "--config", str(config)],
         "/health/liveliness",
         {"LITELLM_MASTER_KEY": key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"},  # download no prices
-        key,
+        lambda _: bearer(key),
     )
 
 
@@ -127,7 +149,7 @@ def is_missing(arm: Arm) -> bool:
 class Peer(NamedTuple):
     child: Child
     url: str
-    key: str | None
+    headers: Callable[[Priority], dict[str, str]]
 
 
 async def start_peer(processes: Processes, arm: Arm, replicas: Sequence[int]) -> Peer:
@@ -136,4 +158,4 @@ async def start_peer(processes: Processes, arm: Arm, replicas: Sequence[int]) ->
     launch = PEERS[arm.via](arm, port, replicas, processes.folder)
     child = processes.start(arm.via, [arm.via, *launch.args, *arm.args], launch.env)
     await processes.ready(child, url_of(port) + launch.ready_path)
-    return Peer(child, url_of(port), launch.key)
+    return Peer(child, url_of(port), launch.headers)

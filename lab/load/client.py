@@ -72,13 +72,21 @@ class _Attempt:
     final: bool = False  # the caller has the reply, or part of it
 
 
+def bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
 class Client:
-    """`route` names the server for each attempt; `keys` maps tenants to their API keys."""
+    """`route` names the server for each attempt; `headers` has each tenant's own."""
 
     def __init__(
-        self, route: Callable[[Call], str], keys: Mapping[str, str], prompts: Prompts, seed: int = 0
+        self,
+        route: Callable[[Call], str],
+        headers: Mapping[str, Mapping[str, str]],
+        prompts: Prompts,
+        seed: int = 0,
     ) -> None:
-        self._route, self._keys, self._prompts = route, keys, prompts
+        self._route, self._tenants, self._prompts = route, headers, prompts
         self._rng = Random(seed)
 
     async def __aenter__(self) -> Self:
@@ -123,9 +131,8 @@ class Client:
             "content-type": "application/json",
             "x-stainless-retry-count": str(retries),
             "x-stainless-read-timeout": f"{call.timeout:g}",
+            **self._tenants.get(call.tenant, {}),
         }
-        if key := self._keys.get(call.tenant):
-            headers["authorization"] = f"Bearer {key}"
         if call.key:
             headers["idempotency-key"] = call.key
         return headers

@@ -146,6 +146,7 @@ class Arm(Section):
     policy: dict[str, Any] = Field(default_factory=dict)  # merged into Tidegate's
     per_replica: PositiveInt | None = None  # a peer's cap on running calls
     queue_timeout: Pause | None = None  # and on the wait for one of those places
+    reserved: PositiveInt | None = None  # places for high, under smg's priority scheduler
     args: list[str] = Field(default_factory=list)  # further arguments for a peer
     engine: Engine = Engine()
     client: Client = Client()
@@ -157,6 +158,7 @@ class Arm(Section):
             "policy": ("tidegate",),
             "per_replica": capped,
             "queue_timeout": capped,
+            "reserved": ("smg",),
             "args": (*capped, "nginx", "litellm"),
         }
         for key, fronts in takers.items():

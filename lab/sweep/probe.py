@@ -12,7 +12,7 @@ import aiohttp
 
 from gateway.upstream.dialects import read_load
 from lab.errors import LabError
-from lab.load.client import Client, Record
+from lab.load.client import Client, Record, bearer
 from lab.load.loops import closed_loop
 from lab.load.prompts import Prompts
 from lab.report.score import spread
@@ -57,11 +57,10 @@ class Probe:
         return replace(probe, prompts=replace(probe.prompts, bytes_per_token=ratio))
 
     def _client(self) -> Client:
-        return Client(lambda _: self.url, {"": self.key}, self.prompts)
+        return Client(lambda _: self.url, {"": bearer(self.key)}, self.prompts)
 
     def _session(self) -> aiohttp.ClientSession:
-        headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
-        timeout = aiohttp.ClientTimeout(5)
+        headers, timeout = bearer(self.key), aiohttp.ClientTimeout(5)
         return aiohttp.ClientSession(headers=headers, timeout=timeout, raise_for_status=True)
 
     async def _first_model(self) -> str:
