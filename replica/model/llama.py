@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear, pad, silu
 
 from replica.model.attention import PagedAttention
 from replica.model.checkpoint import Checkpoint
@@ -29,8 +29,16 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         if self._onednn is None:
             return linear(x, self._weight)
+        rows = x.shape[0]
+        if spare := kernel_rows(rows) - rows:
+            x = pad(x, (0, 0, 0, spare))
         y: Tensor = self._onednn(x, self._weight, None, "none", [], "")
-        return y
+        return y[:rows] if spare else y
+
+
+def kernel_rows(rows: int) -> int:
+    """Round up to four significant bits: oneDNN compiles and keeps a kernel for each row count."""
+    return rows + -rows % (1 << max(rows.bit_length() - 4, 0))
 
 
 class Layer:

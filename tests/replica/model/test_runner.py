@@ -11,6 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from replica.blocks import BlockPool
 from replica.model import tinygpt
+from replica.model.llama import kernel_rows
 from replica.model.runner import TorchRunner
 from replica.scheduler import Scheduler
 from replica.sequence import Sequence
@@ -109,6 +110,11 @@ def test_greedy_output_is_that_of_a_plain_forward_pass(
         assert_greedy(reference, sequence)
 
 
+def test_steps_of_every_size_share_few_kernels_and_little_padding():
+    assert len({kernel_rows(rows) for rows in range(1, 513)}) == 56
+    assert all(rows <= kernel_rows(rows) < rows * 1.125 for rows in range(1, 4097))
+
+
 def poisoned(checkpoint):
     """TinyGPT, except that a newline's embedding is NaN."""
     embedding = checkpoint.weights["model.embed_tokens.weight"].clone()
@@ -119,13 +125,18 @@ def poisoned(checkpoint):
 
 
 def test_a_nan_spreads_by_neither_batch_nor_prefix_nor_reused_block(checkpoint, reference, device):
-    pool = BlockPool(12, 8)
+    pool = BlockPool(32, 8)
+    step = TorchRunner(poisoned(checkpoint), pool, device=device).step
+    scheduler = Scheduler(pool)
+    scheduler.add(Sequence([ord("\n")] * 255, 1))
+    run_dry(scheduler, step)  # leaves NaN in every block
+
     scheduler = Scheduler(pool, max_step_tokens=48)
     bad = Sequence([*prompt(20), ord("\n"), *prompt(50)], 8)
     good = [Sequence(prompt(3, 1), 30), Sequence(prompt(20), 12), Sequence(prompt(35, 2), 20)]
     for sequence in (good[0], bad, *good[1:]):
         scheduler.add(sequence)
-    run_dry(scheduler, TorchRunner(poisoned(checkpoint), pool, device=device).step)
+    run_dry(scheduler, step)
     assert (bad.finish, bad.output_tokens) == ("error", 0)
     for sequence in good:
         assert_greedy(reference, sequence)
