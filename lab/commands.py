@@ -1,8 +1,10 @@
 """The commands of `tidegate-lab`: options in, tables and files out."""
 
 import asyncio
+import io
 import re
 import signal
+import sys
 from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +45,8 @@ app = typer.Typer(
 
 def _console() -> Console:
     """Users' text is never markup, and a table that goes to a file is not squeezed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200

@@ -27,7 +27,7 @@ class Observations:
     counters: dict[str, float]  # the engines', over the run
     events: list[tuple[float, str]]
     front_cpu: float
-    crashed: list[str]  # gateways or peers that were dead at the end
+    dead: list[str]  # gateways or peers that had exited, or did not answer, at the end
 
 
 async def run(
@@ -66,7 +66,7 @@ async def run(
         deadline = monotonic() + scenario.settle
         while (await watch.sample()).busy and monotonic() < deadline:
             await asyncio.sleep(0.25)
-        crashed = [child.name for child in stage.fronts if not child.alive]
+        dead = {child.name for child in stage.fronts if not child.alive} | set(watch.silent)
     return Observations(
-        records, watch.samples, watch.totals, director.log, watch.front_cpu, crashed
+        records, watch.samples, watch.totals, director.log, watch.front_cpu, sorted(dead)
     )

@@ -14,8 +14,6 @@ from lab.drill.stage import Stage
 from lab.fleet.processes import Processes
 from lab.tasks import together
 
-_PATIENCE = 0.5  # for one page: a hung replica must not hold up the samples of the others
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -53,6 +51,7 @@ class Watch:
         self.start = monotonic()
         self.samples: list[Sample] = []
         self.totals: dict[str, float] = {}
+        self.silent: list[str] = []  # gateways that did not answer for the latest sample
 
     @property
     def front_cpu(self) -> float:
@@ -61,12 +60,14 @@ class Watch:
     async def run(self, interval: float) -> None:
         while True:
             await asyncio.sleep(interval)
-            await self.sample()
+            await self.sample(interval)  # a hung replica must not hold up the others' samples
 
-    async def sample(self) -> Sample:
+    async def sample(self, patience: float | None = None) -> Sample:
         at = monotonic() - self.start
-        engines = await together(map(self.scrape, self._stage.engines))
-        pages = await together(self._get(f"{g.admin_url}/status") for g in self._stage.gateways)
+        engines = await together(self.scrape(url, patience) for url in self._stage.engines)
+        gateways = self._stage.gateways
+        pages = await together(self._get(f"{g.admin_url}/status", patience) for g in gateways)
+        self.silent = [g.child.name for g, page in zip(gateways, pages, strict=True) if not page]
         statuses = [json.loads(page) for page in pages if page]
         sample = Sample(
             at,
@@ -80,8 +81,8 @@ class Watch:
         self.samples.append(sample)
         return sample
 
-    async def scrape(self, url: str) -> dict[str, float]:
-        metrics = read_metrics(await self._get(f"{url}/metrics") or b"")
+    async def scrape(self, url: str, patience: float | None = None) -> dict[str, float]:
+        metrics = read_metrics(await self._get(f"{url}/metrics", patience) or b"")
         counters = {name: value for name, value in metrics.items() if name.endswith("_total")}
         if counters:
             before = self._latest.get(url, counters)
@@ -94,9 +95,9 @@ class Watch:
         """The replica's counters begin again at zero."""
         self._latest[url] = {}
 
-    async def _get(self, url: str) -> bytes | None:
+    async def _get(self, url: str, patience: float | None) -> bytes | None:
         with suppress(TimeoutError):
-            return await asyncio.wait_for(self._processes.get(url), _PATIENCE)
+            return await asyncio.wait_for(self._processes.get(url), patience)
         return None
 
     def _weigh(self, pid: int) -> int:

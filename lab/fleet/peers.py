@@ -90,12 +90,13 @@ def _router(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launc
 
 
 def _smg(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
-    shared = _router(arm, port, replicas, folder)
     own = ["launch", "--backend", "vllm", "--disable-tokenizer-autoload", "--log-level", "warn"]
     if not arm.reserved:
+        shared = _router(arm, port, replicas, folder)
         return shared._replace(args=own + shared.args)
     # Its priority scheduler ignores the cap and counts on a fixed number of places per worker.
     # Reserving the surplus for a class that nobody uses brings that down to the arm's.
+    shared = _router(arm.model_copy(update={"per_replica": _SMG_PLACES}), port, replicas, folder)
     surplus = max(0, _SMG_PLACES - (arm.per_replica or _SMG_PLACES)) * len(replicas)
     floors = {"system": surplus, "interactive": arm.reserved, "default": 0, "bulk": 0}
     common = {

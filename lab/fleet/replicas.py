@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import aiohttp
+
 from lab.fleet.processes import Child, Processes, free_port, module, url_of
 from lab.scenario.schema import Engine
 from lab.tasks import together
@@ -37,8 +39,11 @@ class Replica:
 
     async def fault(self, fault: str, factor: float = 1) -> None:
         order = {"fault": fault, "factor": factor}
-        async with self._processes.http.post(f"{self.url}/sim/fault", json=order) as response:
-            response.raise_for_status()
+        try:
+            async with self._processes.http.post(f"{self.url}/sim/fault", json=order) as response:
+                response.raise_for_status()
+        except (aiohttp.ClientError, TimeoutError):
+            raise self.child.failure(f"did not take the fault '{fault}'") from None
 
 
 async def start_replicas(

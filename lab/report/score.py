@@ -186,7 +186,7 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
     )
     # Calls sent at once cannot all leave at once; only calls with a time of their own can be late.
     lag = spread(record.lag for record in records if phases[record.call.phase])
-    warnings = [f"{front} died during the run: see its log" for front in seen.crashed]
+    warnings = [f"{front} was not answering at the end: see its log" for front in seen.dead]
     if lag.p99 and lag.p99 > _LAG_LIMIT * scenario.time_scale:
         warnings.append(f"the load generator fell behind, by {lag.p99 * 1000:.0f} ms at p99")
     return Score(

@@ -49,7 +49,7 @@ class Column(Generic[T]):
         mean, low, high = (format(f(found), self.style) for f in (fmean, min, max))
         if len(found) < len(runs):
             return f"{mean} ({len(runs) - len(found)} of {len(runs)}: {self.missing})"
-        return mean if low == high else f"{mean} ({low}-{high})"
+        return mean if low == high else f"{mean} ({low}..{high})"
 
 
 def tabulate(
@@ -71,6 +71,11 @@ def ms(seconds: float | None) -> float | None:
 
 def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
+
+
+def _growth(run: Score) -> float | None:
+    middle, last = run.samples[len(run.samples) // 2].front_rss, run.samples[-1].front_rss
+    return (last - middle) / 2**20 if middle and last else None
 
 
 def _count(heading: str, counts: Callable[[Score], dict[str, int]], key: str) -> Column[Score]:
@@ -105,6 +110,7 @@ _WORK: list[Column[Score]] = [
     Column("left at end", lambda run: run.left_over),
     Column("proxy CPU s", lambda run: run.front_cpu or None, ".1f"),
     Column("proxy peak MiB", lambda run: max(s.front_rss for s in run.samples) / 2**20 or None),
+    Column("MiB gained in second half", _growth, "+.1f"),
 ]
 _LOSSES = {
     "refused": "refused",

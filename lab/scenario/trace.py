@@ -27,9 +27,8 @@ def _date(text: str) -> float:
 
 
 def _tokens(text: str) -> float:
-    if not 0 <= int(text) <= MAX_TOKENS:
-        raise ValueError(text)
-    return int(text)
+    count = float(text)  # data frames write 374.0
+    return count if count.is_integer() and 0 <= count <= MAX_TOKENS else math.nan
 
 
 class _Column(NamedTuple):

@@ -74,10 +74,10 @@ class Probe:
 
     async def step(self, size: Size, concurrency: int) -> Step:
         """Warm up, then measure the calls that start in a window; load stays on until they end."""
-        # The first calls are of unequal length, so that the later ones do not move in waves.
+        # The first calls end one after another, so that the later ones do not move in waves.
         first = [
             replace(size.call(), output=max(1, size.output * (n + 1) // concurrency))
-            for n in range(concurrency)
+            for n in reversed(range(concurrency))
         ]
         warming = {call.id for call in first}
         measured: set[str] = set()

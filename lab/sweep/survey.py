@@ -84,7 +84,8 @@ class Survey:
 
 
 def _wall(name: str) -> Column[Finding]:
-    return Column(f"{name} wall", lambda finding: finding.envelope.walls.get(name))
+    unseen = "-" if name == "failures" else "not seen"
+    return Column(f"{name} wall", lambda finding: finding.envelope.walls.get(name), missing=unseen)
 
 
 _CAPACITY: list[Column[Finding]] = [

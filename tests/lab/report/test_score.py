@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import pytest
+
+from lab.drill.run import Observations
+from lab.drill.session import Results
+from lab.drill.watch import Sample
+from lab.load.client import Failure, Record
+from lab.load.replies import judge
+from lab.report.page import drill_page
+from lab.report.score import on_time, score, wasted
+from lab.report.tables import Column
+from lab.scenario.plan import Call, Plan
+from lab.scenario.schema import Objective, Scenario
+
+CALL = Call("a", prompt=89, output=11, phase="p", group="app", timeout=4)
+SLO = Objective(ttft=1, tpot=0.04)
+SCENARIO = Scenario.model_validate({"phases": [{"name": "p", "trace": "unread"}]})
+
+
+def delivered(latency, first_token=None, call=CALL, **more):
+    return Record(call, 0, "delivered", first_token, latency, attempts=1, **more)
+
+
+def scored(records, **counters):
+    seen = Observations(records, [Sample(0, 0, 0, 0, 0, 0)], counters, [], 0, [])
+    return score("arm", 1, SCENARIO, Plan([], [("p", 0, 10)]), seen)
+
+
+@pytest.mark.parametrize(
+    ("record", "slo", "expected"),
+    [
+        (delivered(3.9), None, True),
+        (delivered(4.1), None, False),
+        (delivered(60, first_token=3.9), None, True),
+        (delivered(1.29, first_token=0.9), SLO, True),
+        (delivered(1.31, first_token=0.9), SLO, False),
+        (delivered(1.2, first_token=1.1), SLO, False),
+        (delivered(1.39), SLO, True),
+        (delivered(1.41), SLO, False),
+        (Record(CALL, 0, "refused"), SLO, False),
+    ],
+)
+def test_on_time(record, slo, expected):
+    assert on_time(record, slo) is expected
+
+
+def test_failures_count_against_every_figure():
+    refused = Record(
+        CALL, 0, "refused", attempts=2, failures=[Failure("refused", "full", 0.01)] * 2
+    )
+    lost = [refused, Record(CALL, 0, "timeout", attempts=1), Record(CALL, 0, "cut", attempts=1)]
+    counters = {"prompt_tokens_total": 700, "generation_tokens_total": 100, "executions_total": 10}
+    run = scored([delivered(1), delivered(5), *lost], **counters)
+    assert (run.total.on_time, run.total.late, run.total.lost) == (1, 1, 3)
+    assert (run.total.goodput, run.total.good_tokens_per_s, run.total.tokens) == (0.1, 10, 200)
+    assert (run.wasted, run.executions_per_call, run.attempts_per_call) == (0.75, 2, 1.2)
+    assert run.total.median_latency is None
+    assert (run.failed_attempts, run.refusal_latency.p50) == ({"full": 2}, 0.01)
+    assert run.warnings == []
+
+
+def test_only_a_prefix_shared_on_purpose_is_free():
+    reply = b"""{"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 90,
+        "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 80}}}"""
+    usage, counters = judge(reply, False, None).usage, {"prompt_tokens_total": 100}
+    assert wasted([delivered(1, usage=usage)], counters) == 0
+    sharing = delivered(1, call=replace(CALL, shared_prefix=80), usage=usage)
+    assert wasted([sharing], counters) == 0.8
+
+
+def test_a_generator_that_fell_behind_is_reported():
+    [warning] = scored([replace(delivered(1), lag=0.3)]).warnings
+    assert "fell behind, by 300 ms" in warning
+
+
+def test_seeds_show_as_mean_and_range():
+    column = Column("x", lambda value: value, missing="never")
+    assert column.cell([1, 2, 6]) == "3 (1..6)"
+    assert column.cell([2, 2]) == "2"
+    assert column.cell([2, None]) == "2 (1 of 2: never)"
+
+
+def test_the_page_stands_alone_and_keeps_text_as_text():
+    record = replace(delivered(1), failures=[Failure("refused", "<script>reason", 0)])
+    page = drill_page(
+        Results("<b>", "<script>about", phases=[("p", 0, 10)], runs=[scored([record])])
+    )
+    assert "<script" not in page
+    assert "&lt;script&gt;reason" in page
+    assert page.count("src=") == page.count('src="data:image/png') == 1

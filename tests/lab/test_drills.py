@@ -1,0 +1,48 @@
+"""The shipped drills of Tidegate's operations, scaled down."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.lab.commands import drill
+
+needs_redis = pytest.mark.skipif(
+    not shutil.which("redis-server") and not os.environ.get("CI"), reason="no redis-server"
+)
+
+
+def test_chaos_gives_no_wrong_or_cut_reply_and_leaves_nothing(tmp_path):
+    brief = ["--set", "arms.tidegate.policy.defaults.coalesce.grace=1s", "--set", "settle=1m"]
+    run = drill(tmp_path, "chaos", "--length=0.0125", "--set", "phases.0.calls=40000", *brief)[
+        "tidegate"
+    ]
+    assert {what for _, what in run["events"]} == {"kill", "reload", "cut", "hang"}
+    assert run["failed_attempts"]["disconnected"] > 0
+    assert not run["failed_attempts"].keys() & {"wrong", "cut"}
+    assert run["total"]["delivered"] > run["total"]["calls"] / 2
+    assert run["left_over"] == 0
+
+
+def test_a_rolling_upgrade_loses_no_call(tmp_path):
+    brief = ["--set", "events.0.at=0.3s", "--set", "fleet.replicas=2", "--set", "client.timeout=1m"]
+    args = ["--arm=tidegate", "--capacity=30", "--length=0.25", *brief]
+    run = drill(tmp_path, "rolling-upgrade", *args)["tidegate"]
+    assert [what for _, what in run["events"]] == ["upgrade"] * 2
+    assert run["outcomes"] == {"delivered": 60}
+
+
+@needs_redis
+def test_a_rolling_restart_of_gateways_loses_no_call(tmp_path):
+    brief = [
+        "--set",
+        "events.0.at=0.3s",
+        "--set",
+        "client.timeout=1m",
+        "--set",
+        "client.attempts=6",
+    ]
+    args = ["--gateways=2", "--capacity=30", "--length=0.2", *brief]
+    run = drill(tmp_path, "gateway-restart", *args)["tidegate"]
+    assert [what for _, what in run["events"]] == ["restart gateway"] * 2
+    assert run["outcomes"] == {"delivered": 60}
