@@ -18,7 +18,7 @@ from replica.sequence import Plan
 
 
 class Linear:
-    """A projection. On a CPU it uses oneDNN with prepacked weights, twice as fast as `linear`."""
+    """A projection. On a CPU it is oneDNN with prepacked weights: twice as fast on a batch."""
 
     def __init__(self, weight: Tensor) -> None:
         self._weight, self._onednn = weight, None
