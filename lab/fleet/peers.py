@@ -1,7 +1,8 @@
 """Other proxies, for comparison. Each is found on PATH and listens on loopback only.
 
 None has a limit unless the arm sets one. nginx and HAProxy have no defaults for streaming LLM
-replies, so they get what their manuals advise: no buffering, kept-alive connections, long timeouts.
+replies, so they get what an operator would give them: no buffering, kept-alive connections, long
+timeouts, and a try on another replica when one refuses.
 """
 
 import math
@@ -31,7 +32,7 @@ class Launch(NamedTuple):
 
 
 def _nginx(arm: Arm, port: int, replicas: Sequence[int], folder: Path) -> Launch:
-    servers = " ".join(f"server {HOST}:{replica};" for replica in replicas)
+    servers = " ".join(f"server {HOST}:{replica} max_fails=0;" for replica in replicas)
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     (folder / "nginx.conf").write_text(f"""\
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -45,6 +46,7 @@ http {{
     location / {{
       proxy_pass http://replicas; proxy_http_version 1.1; proxy_set_header Connection "";
       proxy_buffering off; proxy_read_timeout 1h;
+      proxy_next_upstream error timeout http_503 non_idempotent;
     }}
   }}
 }}
@@ -64,6 +66,8 @@ listen lab
   option abortonclose
   option http-no-delay
   option redispatch 1
+  option http-buffer-request
+  retry-on conn-failure empty-response 503
   option httpchk GET /ready
   timeout connect 5s
   timeout client 1h

@@ -14,4 +14,4 @@ phases:
 arms:
   tidegate: {via: tidegate}
   direct: {via: direct}
-  haproxy-8: {via: haproxy, per_replica: 8, queue_timeout: 0.6s}
+  haproxy-16: {via: haproxy, per_replica: 16, queue_timeout: 0.3s}

@@ -12,4 +12,4 @@ arms:
   tidegate: {via: tidegate}
   nginx: {via: nginx}
   haproxy: {via: haproxy}
-  smg: {via: smg, args: [--health-check-interval-secs, "1"]}
+  smg: {via: smg, args: [--disable-circuit-breaker, --policy, round_robin]}

@@ -16,5 +16,6 @@ phases:
 arms:
   tidegate: {via: tidegate}
   direct: {via: direct}
-  smg-1s: {via: smg, per_replica: 8, queue_timeout: 1s}
-  smg-2s: {via: smg, per_replica: 8, queue_timeout: 2s}
+  smg-4: {via: smg, per_replica: 4, queue_timeout: 1s, args: [--policy, least_load]}
+  smg-8: {via: smg, per_replica: 8, queue_timeout: 2s} # its best in storm
+  haproxy-8: {via: haproxy, per_replica: 8, queue_timeout: 0.5s}

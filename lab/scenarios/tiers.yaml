@@ -21,4 +21,7 @@ arms:
   smg: {via: smg}
   litellm: {via: litellm}
   haproxy-8: {via: haproxy, per_replica: 8, queue_timeout: 0.6s}
-  haproxy-24: {via: haproxy, per_replica: 24, queue_timeout: 0.6s}
+  haproxy-12: {via: haproxy, per_replica: 12, queue_timeout: 0.6s} # its most good tokens
+  haproxy-24: {via: haproxy, per_replica: 24, queue_timeout: 0.6s} # its best goodput
+  smg-priority:
+    {via: smg, per_replica: 24, reserved: 12, queue_timeout: 1s, args: [--policy, least_load]}
