@@ -14,7 +14,8 @@ class Load:
     waiting: float | None = None
     running: float | None = None
     preemptions: float | None = None
-    progress: float | None = None
-    """A counter that moves with every step that generates a token."""
+    generated: float | None = None
+    """Output tokens, counted as they are generated."""
+    steps: float | None = None
     prefix_queries: float | None = None
     prefix_hits: float | None = None

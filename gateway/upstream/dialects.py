@@ -32,7 +32,7 @@ _VLLM_SERIES = {
     "waiting": (b"num_requests_waiting",),
     "running": (b"num_requests_running",),
     "preemptions": (b"num_preemptions_total",),
-    "progress": (b"generation_tokens_total",),
+    "generated": (b"generation_tokens_total",),
     "prefix_queries": (b"prefix_cache_queries_total", b"gpu_prefix_cache_queries_total"),
     "prefix_hits": (b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total"),
 }
@@ -69,7 +69,7 @@ DIALECTS = (
             "kv_usage": (b"kv_cache_usage_ratio",),
             "waiting": (b"requests_deferred",),
             "running": (b"requests_processing",),
-            "progress": (b"n_decode_total",),
+            "steps": (b"n_decode_total",),
         },
         continues=True,
         tokenize_field="content",

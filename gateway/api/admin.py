@@ -1,0 +1,57 @@
+"""The listener for operators: metrics, status, the dashboard, and draining."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+
+from gateway.api.guard import guard
+from gateway.config.addresses import replica_url
+from gateway.core import Core
+from gateway.telemetry.samples import Samples
+from gateway.telemetry.status import status
+
+
+class _Drain(msgspec.Struct):
+    replica: str
+
+
+class Admin:
+    def __init__(self, core: Core, measure: Callable[[], Awaitable[Samples]]) -> None:
+        self._core = core
+        self._measure = measure
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[guard(lambda: self._core.policy.admin)])
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/status", self._status)
+        app.router.add_post("/{action:drain|undrain}", self._drain)
+        return app
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        page = await asyncio.to_thread((await self._measure()).render)
+        return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4"})
+
+    async def _status(self, request: web.Request) -> web.Response:
+        report = status(self._core, await self._measure())
+        return web.Response(body=msgspec.json.encode(report), content_type="application/json")
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        """Says how many calls the replica still has, over all gateways. Ask again until none."""
+        core = self._core
+        try:
+            url = replica_url(msgspec.json.decode(await request.read(), type=_Drain).replica)
+        except ValueError as error:
+            return web.json_response({"error": f"replica: {error}"}, status=400)
+        on = request.match_info["action"] == "drain"
+        known = sorted({url for _, url in core.fleet.members})
+        if url not in known and url not in core.state.drained:
+            problem = f"no such replica; these are known: {', '.join(known)}"
+            return web.json_response({"error": problem}, status=404)
+        if on != (url in core.state.drained):
+            await core.state.drain(url, on=on)
+        gates = [m.replica.gate for m in core.fleet.members.values() if m.replica.url == url]
+        calls = sum(len(gate.flights) + gate.elsewhere.flights for gate in gates)
+        answer = {"replica": url, "drained": on, "calls": calls, "state": core.state.health}
+        return web.json_response(answer)

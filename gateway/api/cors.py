@@ -1,0 +1,24 @@
+"""Lets web pages from the policy's origins call the gateway."""
+
+from aiohttp import web
+
+from gateway.config.schema import Cors
+from gateway.wire.headers import Headers
+
+
+def headers(request: web.BaseRequest, cors: Cors) -> Headers:
+    if not cors.origins:
+        return []
+    origin, asked = request.headers.get("Origin", ""), request.headers
+    if not (origin.isascii() and origin and ("*" in cors.origins or origin in cors.origins)):
+        return [("Vary", "Origin")]
+    allowed = [("Vary", "Origin"), ("Access-Control-Allow-Origin", origin)]
+    if request.method != "OPTIONS":
+        return [*allowed, ("Access-Control-Expose-Headers", "*")]
+    names = asked.get("Access-Control-Request-Headers", "")
+    return [
+        *allowed,
+        ("Access-Control-Allow-Methods", "GET, POST, DELETE"),
+        ("Access-Control-Allow-Headers", names if names.isascii() else ""),
+        ("Access-Control-Max-Age", "600"),
+    ]

@@ -1,0 +1,100 @@
+"""The one map from a reason to a status and a message, and the error bodies of each API."""
+
+import math
+
+import msgspec
+from aiohttp import web
+
+from gateway.policy.reasons import Reason, Refusal
+from gateway.wire import sse
+from gateway.wire.endpoints import Api
+
+MEANINGS: dict[Reason, tuple[int, str]] = {
+    Reason.INVALID_REQUEST: (400, "The request is not valid"),
+    Reason.UNAUTHORIZED: (401, "The API key is missing or unknown"),
+    Reason.UNKNOWN_PATH: (404, "This path is not served"),
+    Reason.UNKNOWN_MODEL: (404, "No pool serves this model"),
+    Reason.UNKNOWN_RESPONSE: (404, "No stored response of yours has this id"),
+    Reason.WRONG_METHOD: (405, "This path does not take this method"),
+    Reason.UPLOAD_TIMEOUT: (408, "The request body took too long to arrive"),
+    Reason.BODY_TOO_LARGE: (413, "The request body is too large"),
+    Reason.KEY_REUSED: (422, "This Idempotency-Key was used for a different request"),
+    Reason.POISON: (422, "Two replicas crashed while running this request"),
+    Reason.TENANT_CONCURRENCY: (429, "You have too many calls open"),
+    Reason.TENANT_QUEUED: (429, "You have too many calls waiting"),
+    Reason.REQUESTS_PER_MINUTE: (429, "Your requests for this minute are used up"),
+    Reason.TOKENS_PER_MINUTE: (429, "Your tokens for this minute are used up"),
+    Reason.RETRY_BUDGET: (429, "The fleet is congested and your retries are used up"),
+    Reason.QUEUE_FULL: (503, "The queue is full"),
+    Reason.DISPLACED: (503, "A more deserving call took this one's place"),
+    Reason.DEADLINE: (503, "The call cannot start in time"),
+    Reason.MAX_WAIT: (503, "The call did not start within the time an attempt may wait"),
+    Reason.NO_REPLICA: (503, "No replica is usable"),
+    Reason.UPLOADS_FULL: (503, "Too many request bodies are arriving at once"),
+    Reason.SHUTTING_DOWN: (503, "This gateway is shutting down"),
+    Reason.GATEWAY_LOST: (503, "The gateway that was running this call cannot be reached"),
+    Reason.SLOW_READER: (503, "The reply was not read fast enough"),
+    Reason.INTERNAL_ERROR: (500, "The gateway failed"),
+    Reason.REPLICA_FAILED: (502, "The replica failed"),
+    Reason.REPLY_TOO_LARGE: (502, "The replica's reply is too large"),
+    Reason.REPLICA_TIMEOUT: (504, "The replica timed out"),
+    Reason.CLIENT_TIMEOUT: (504, "The timeout that the client declared has passed"),
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def error_response(refusal: Refusal, api: Api | None) -> web.Response:
+    status = MEANINGS[refusal.reason][0]
+    headers = {"Content-Type": "application/json", "x-tidegate-reason": refusal.reason.value}
+    if status in (429, 503):
+        pause = refusal.retry_after or 1.0
+        headers |= {
+            "Retry-After": str(math.ceil(pause)),
+            "retry-after-ms": str(math.ceil(pause * 1000)),
+        }
+    elif status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    elif refusal.reason is Reason.REPLY_TOO_LARGE:
+        headers["x-should-retry"] = "false"
+    return web.Response(
+        status=status, body=msgspec.json.encode(_body(refusal, api)), headers=headers
+    )
+
+
+def error_event(refusal: Refusal, api: Api | None) -> bytes:
+    """The OpenAI SDKs raise on data that has an `error`, and Anthropic's on an event so named."""
+    body = _body(refusal, api)
+    if api is Api.RESPONSES:
+        body |= {
+            "type": "error",
+            "code": refusal.reason,
+            "message": _message(refusal),
+            "param": None,
+        }
+    return sse.encode(body, "error" if api in (Api.MESSAGES, Api.RESPONSES) else None)
+
+
+def _message(refusal: Refusal) -> str:
+    text = MEANINGS[refusal.reason][1]
+    return f"{text} ({refusal.detail})." if refusal.detail else f"{text}."
+
+
+def _body(refusal: Refusal, api: Api | None) -> dict[str, object]:
+    status, error = (
+        MEANINGS[refusal.reason][0],
+        {"message": _message(refusal), "code": refusal.reason},
+    )
+    if api is Api.MESSAGES:
+        kind = _ANTHROPIC_TYPES.get(
+            status, "invalid_request_error" if status < 500 else "api_error"
+        )
+        return {"type": "error", "error": {"type": kind, **error}}
+    kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"type": kind, "param": None, **error}}

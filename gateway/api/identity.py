@@ -1,0 +1,72 @@
+"""Who is calling, and which call an attempt is for. Only hashes leave this file."""
+
+import hashlib
+import math
+
+from aiohttp import web
+from multidict import CIMultiDictProxy
+from xxhash import xxh3_128
+
+from gateway.calls.attempt import Caller
+from gateway.config.schema import ANONYMOUS, Policy
+from gateway.config.tenants import hash_key
+from gateway.policy.reasons import Reason, Refused
+
+MAX_KEY = 255
+_SHAPE_OUTPUT = (
+    *("accept", "anthropic-version", "anthropic-beta"),
+    *("openai-beta", "openai-organization", "openai-project"),
+)
+
+
+def authenticate(headers: CIMultiDictProxy[str], policy: Policy) -> tuple[str, str]:
+    """The caller's tenant, and the hash of its credential."""
+    authorization, api_key = headers.get("Authorization", ""), headers.get("x-api-key", "")
+    if not policy.tenants:
+        return ANONYMOUS, hash_key(f"{authorization}\n{api_key}")
+    scheme, _, bearer = authorization.partition(" ")
+    for key in (bearer.strip() if scheme.lower() == "bearer" else "", api_key):
+        if key and (tenant := policy.tenant_by_key.get(credential := hash_key(key))):
+            return tenant, credential
+    raise Refused.because(Reason.UNAUTHORIZED)
+
+
+def identify(request: web.BaseRequest, credential: str, body: bytes) -> Caller:
+    headers = request.headers
+    kind, _, boundary = headers.get("Content-Type", "").partition("boundary=")
+    if boundary:  # a form gets a new one with each attempt
+        body = body.replace(_bytes(boundary.strip('"')), b"")
+    shape = "\n".join([request.method, kind, *[headers.get(name, "") for name in _SHAPE_OUTPUT]])
+    # The fast hash covers the bulk. A collision in it is between one caller's own requests.
+    fingerprint = _digest(credential, request.raw_path, shape, xxh3_128(body).hexdigest())
+    key = headers.get("Idempotency-Key")
+    if key is not None:
+        if len(key) > 1 and key[0] == key[-1] == '"':
+            key = key[1:-1].replace('\\"', '"').replace("\\\\", "\\")
+        if not 0 < len(key) <= MAX_KEY:
+            problem = f"an Idempotency-Key has 1 to {MAX_KEY} characters"
+            raise Refused.because(Reason.INVALID_REQUEST, problem)
+        key = _digest(credential, request.path, key)
+    count = headers.get("x-stainless-retry-count", "")
+    retries = int(count) if count.isdecimal() and len(count) < 5 else None
+    if timeout := _seconds(headers.get("x-stainless-read-timeout")):
+        return Caller(fingerprint, key, retries, timeout, timeout)
+    timeout = _seconds(headers.get("x-stainless-timeout"))  # Node rounds it down to whole seconds
+    return Caller(fingerprint, key, retries, timeout, timeout and timeout + 1)
+
+
+def _seconds(text: str | None) -> float | None:
+    """SDKs also send `0`, `None` and `NOT_GIVEN`. More than a day is as good as none."""
+    try:
+        seconds = float(text) if text else math.nan
+    except ValueError:
+        return None
+    return seconds if 0 < seconds < 86400 else None
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(_bytes("\0".join(parts))).hexdigest()[:32]

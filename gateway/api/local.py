@@ -1,0 +1,41 @@
+"""The paths that the gateway answers itself."""
+
+from aiohttp import web
+
+from gateway.config.schema import Policy
+from gateway.core import Core
+from gateway.policy.reasons import Reason, Refused
+
+_MODELS = "/v1/models"
+
+
+def unauthenticated(request: web.BaseRequest, core: Core) -> web.StreamResponse | None:
+    """Probes and CORS preflights, which carry no key."""
+    if request.method == "POST":
+        return None
+    if request.method == "OPTIONS" and core.policy.cors.origins:
+        return web.Response(status=204)
+    if request.path == "/health":
+        return web.json_response({"alive": True})
+    if request.path == "/ready":
+        return web.json_response({"ready": core.ready}, status=200 if core.ready else 503)
+    return None
+
+
+def models(request: web.BaseRequest, policy: Policy) -> web.StreamResponse | None:
+    path = request.path
+    if request.method != "GET" or not (path == _MODELS or path.startswith(f"{_MODELS}/")):
+        return None
+    if name := path[len(_MODELS) + 1 :]:
+        if name not in policy.pools and len(policy.pools) > 1:
+            raise Refused.because(Reason.UNKNOWN_MODEL)
+        return web.json_response(_model(name))
+    data = [_model(name) for name in policy.pools]
+    return web.json_response({"object": "list", "data": data, "has_more": False})
+
+
+def _model(name: str) -> dict[str, object]:
+    """With the fields that OpenAI's and Anthropic's SDKs each require."""
+    openai = {"object": "model", "created": 0, "owned_by": "tidegate"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, **openai, **anthropic}

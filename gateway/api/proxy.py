@@ -1,0 +1,130 @@
+"""The listener that clients call: one attempt, from its request to its log line."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from time import monotonic
+
+from aiohttp import web
+
+from gateway.api import cors, local
+from gateway.api.errors import MEANINGS, error_response
+from gateway.api.identity import authenticate
+from gateway.api.intake import Intake
+from gateway.api.relay import relay
+from gateway.calls.call import Line
+from gateway.core import Core
+from gateway.policy.reasons import Reason, Refusal, Refused
+from gateway.telemetry import families as m
+from gateway.telemetry.access_log import Record
+from gateway.wire.endpoints import ENDPOINTS, Api
+
+log = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Proxy:
+    def __init__(self, core: Core) -> None:
+        self.open = core.tally.samples[m.OPEN_ATTEMPTS]
+        self.open[()] = 0
+        self.sinks: list[Callable[[Record], None]] = []
+        """Told of every attempt, as the access log is."""
+        self._core = core
+        self._intake = Intake(core)
+        self._numbers = itertools.count()
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        core, request_id = self._core, request.headers.get("x-request-id", "")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = f"req-{core.state.name}-{next(self._numbers)}"
+        ours = [("x-request-id", request_id), *cors.headers(request, core.policy.cors)]
+        if not core.switchboard.accepting:
+            ours.append(("Connection", "close"))
+        if (response := local.unauthenticated(request, core)) is None:
+            response = await self._attempt(request, request_id, ours)
+        if not response.prepared:
+            response.headers.extend(ours)
+        return response
+
+    async def _attempt(
+        self, request: web.BaseRequest, request_id: str, ours: list[tuple[str, str]]
+    ) -> web.StreamResponse:
+        core, arrived, line, refusal = self._core, monotonic(), None, None
+        record = Record(datetime.now(UTC), request_id, outcome="abandoned")
+        api = (
+            Api.MESSAGES if request.path.startswith("/v1/messages") else ENDPOINTS.get(request.path)
+        )
+        self.open[()] += 1
+        try:
+            record.tenant, credential = authenticate(request.headers, core.policy)
+            if (response := local.models(request, core.policy)) is not None:
+                record.path, record.outcome, record.status = "/v1/models", "answered", 200
+                return response
+            account = core.scheduler.accounts[record.tenant]
+            attempt = await self._intake.read(request, account, credential)
+            record.path, record.pool = request.path, attempt.pool
+            record.priority, record.retry = attempt.priority.label, attempt.caller.retries or None
+            line = await core.switchboard.connect(attempt)
+            del attempt  # a follower's copy of the body need not live as long as its stream
+            reply = await line.reader.reply()
+            record.status = reply.status
+            response, refusal = await relay(
+                request, reply, line, api, ours, core.policy.timeouts.write
+            )
+            record.outcome = "delivered" if reply.status < 300 else "replica_error"
+            return response
+        except Refused as refused:
+            refusal = refused.refusal
+        except ConnectionError:
+            return web.Response(status=499)
+        except Exception:
+            log.exception("request %s failed inside the gateway", request_id)
+            refusal = Refusal(Reason.INTERNAL_ERROR)
+        finally:
+            self.open[()] -= 1
+            if line is not None:
+                line.hang_up()
+            record.seconds = round(monotonic() - arrived, 4)
+            self._report(record, request, line, refusal)
+        return error_response(refusal, api)
+
+    def _report(
+        self, record: Record, request: web.BaseRequest, line: Line | None, refusal: Refusal | None
+    ) -> None:
+        core, tenant = self._core, record.tenant or ""
+        samples = core.tally.samples
+        if line is not None:
+            _describe_call(record, line)
+        if refusal is not None:
+            status = MEANINGS[refusal.reason][0]
+            record.outcome = "failed" if record.status or status in (500, 502, 504) else "refused"
+            record.status, record.reason = record.status or status, refusal.reason
+            record.limit = refusal.detail or record.limit
+            samples[m.REFUSALS][tenant, refusal.reason] += 1
+        if record.joined:
+            samples[m.JOINED][tenant, record.joined] += 1
+        if record.outcome and record.outcome != "answered":
+            samples[m.ATTEMPTS][tenant, record.outcome] += 1
+        if (parent := request.headers.get("traceparent")) and _TRACEPARENT.fullmatch(parent):
+            record.traceparent = parent
+        if core.policy.access_log:
+            core.access_log.add(record)
+        for sink in self.sinks:
+            sink(record)
+
+
+def _describe_call(record: Record, line: Line) -> None:
+    record.call_id, record.joined = line.call_id, line.joined
+    if (call := line.call) is None:
+        return
+    ticket = call.ticket
+    record.pool, record.would = ticket.pool, ticket.would or None
+    record.wait = round(monotonic() - ticket.opened if call.waited is None else call.waited, 4)
+    record.limit = str(ticket.held_by) if ticket.held_by else None
+    if call.flown is not None:
+        record.replica, record.executions = call.flown.replica, call.executions
+        record.prompt_tokens, record.output_tokens = call.prompt_tokens, call.output_tokens

@@ -1,0 +1,1 @@
+"""A call's life: which call an attempt belongs to, its execution, and its output."""

@@ -1,0 +1,85 @@
+"""A call, and an attempt's line to it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gateway.calls.attempt import Attempt, Caller
+from gateway.calls.output import Output, Reader
+from gateway.config.tenants import Coalesce
+from gateway.policy.ticket import Flight, Ticket
+from gateway.wire.replies import Transcript
+
+Joined = Literal["key", "orphan", "replay"]
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    id: str
+    request: Attempt
+    """The attempt that opened it."""
+    ticket: Ticket
+    output: Output
+    coalesce: Coalesce | None
+    """None once no retry can join it."""
+    attempts: int
+    """The number of its newest attempt, as its client would count."""
+
+    transcript: Transcript | None = None
+    flight: Flight | None = None
+    """The execution that has been granted and has not landed."""
+    flown: Flight | None = None
+    """The last one that was sent."""
+    model: object = None
+    """What a replica must be serving to continue its stream."""
+    executions: int = 0
+    crashes: int = 0
+    """Replicas that have died under this request, in earlier calls too."""
+    waited: float | None = None
+    """Seconds from its arrival to its first execution."""
+    first_output: float | None = None
+    last_output: float | None = None
+    on_time: bool = True
+    ended: bool = False
+    delivered: bool = False
+    written_off: bool = False
+    task: asyncio.Task[None] | None = None
+    turn: asyncio.Future[None] | None = None
+    timer: asyncio.TimerHandle | None = None
+    """Ends its grace, or its time on the shelf."""
+
+    @property
+    def succeeded(self) -> bool:
+        reply = self.output.reply
+        return self.ended and not self.output.error and reply is not None and reply.status < 300
+
+    @property
+    def output_tokens(self) -> int:
+        """As reported, or else as seen."""
+        transcript = self.transcript
+        return (transcript.output_tokens or transcript.pieces) if transcript else 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return (self.transcript and self.transcript.prompt_tokens) or self.ticket.prompt
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    """An attempt's connection to its call. It is hung up exactly once."""
+
+    reader: Reader
+    caller: Caller
+    call_id: str
+    joined: Joined | None
+    on_hang_up: Callable[["Line"], None]
+    call: Call | None = None
+    """None if the call lives on another gateway, or is only a stored result."""
+    timer: asyncio.TimerHandle | None = field(default=None, repr=False)
+
+    def hang_up(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+        self.reader.close()
+        self.on_hang_up(self)

@@ -1,0 +1,183 @@
+"""One execution: a request to a replica, and its reply copied to the call's output.
+
+Nothing reaches the output before the replica's first real output, so until then a failure leaves no
+trace and the call can be run again. A stream is copied in whole events, and counts as finished only
+if it says so itself.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+
+import aiohttp
+
+from gateway.calls.call import Call
+from gateway.calls.output import Reply
+from gateway.config.schema import Policy
+from gateway.policy.reasons import Reason
+from gateway.policy.scheduler import Landing
+from gateway.policy.ticket import Flight
+from gateway.upstream.member import Member, read_all
+from gateway.wire import headers, sse
+from gateway.wire.continuation import Continuation
+from gateway.wire.endpoints import Api
+from gateway.wire.replies import InBandError, Transcript
+from gateway.wire.request import with_fields
+
+FALLBACK_HEADER = "x-tidegate-fallback"
+
+
+@dataclass
+class Failure(Exception):
+    landing: Landing
+    detail: str = ""
+    reason: Reason = Reason.REPLICA_FAILED
+    reply: Reply | None = None
+    """The replica's own answer, to pass on if there is no better one."""
+
+    @property
+    def final(self) -> bool:
+        """The replica is not to blame, so another would do no better."""
+        return self.landing is Landing.NEUTRAL
+
+    @property
+    def asks_to_wait(self) -> bool:
+        return bool(self.reply and any(n.lower() == "retry-after" for n, _ in self.reply.headers))
+
+
+@dataclass(slots=True)
+class Exchange:
+    call: Call
+    flight: Flight
+    member: Member
+    policy: Policy
+    before_reply: Callable[[Call], Awaitable[None]]
+    on_output: Callable[[Call, int], None]
+    """Told of every write, and of how many tokens it held."""
+
+    async def run(self) -> Failure | None:
+        flight, limit = self.flight, self.policy.timeouts.call
+        try:
+            async with asyncio.timeout(limit) as self.member.deadlines[flight]:
+                await self._exchange()
+        except Failure as failure:
+            return failure
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            return Failure(Landing.UNREACHABLE, "the replica cannot be reached")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if self.call.transcript and self.call.transcript.whole:
+                return None  # only what follows the finish was lost
+            if isinstance(error, aiohttp.ClientError):
+                return Failure(Landing.FAILED, "the connection to the replica broke")
+            if limit and monotonic() >= flight.sent + limit * 0.99:
+                return Failure(Landing.NEUTRAL, "timeouts.call has passed", Reason.REPLICA_TIMEOUT)
+            return Failure(Landing.FAILED, "the replica made no progress", Reason.REPLICA_TIMEOUT)
+        finally:
+            del self.member.deadlines[flight]
+        return None
+
+    async def _exchange(self) -> None:
+        call, request, pool = self.call, self.call.request, self.call.ticket.pool
+        body = request.body if pool == request.pool else with_fields(request.body, model=pool)
+        seam = None
+        if call.transcript is not None and call.output.reply is not None:
+            seam = await self._seam(call.transcript, body)
+            body = seam.request()
+        else:
+            choices, keep_text = call.ticket.demand.choices, self.member.continues
+            call.transcript = Transcript(request.api, choices, keep_text=keep_text)
+        sent = [*request.headers, ("x-request-id", f"{call.id}-{call.executions}")]
+        async with self.member.request(
+            request.method, request.target, body, sent, request.credentials
+        ) as response:
+            head = Reply(response.status, headers.for_client(response.headers), None)
+            if pool != request.pool:
+                head.headers.append((FALLBACK_HEADER, pool))
+            if response.status < 300 and response.content_type == "text/event-stream":
+                await self._copy_stream(response, head, call.transcript, seam)
+            else:
+                await self._copy_body(response, head, call.transcript)
+
+    async def _seam(self, transcript: Transcript, body: bytes) -> Continuation:
+        request, text = self.call.request, (transcript.text or b"").decode()
+        if self.member.model != self.call.model:
+            raise Failure(Landing.NEUTRAL, "the other replica has changed its model")
+        # An event may carry several tokens, so the count comes from the engine's own tokenizer.
+        tokens = await self.member.count_tokens(text, request.credentials) or transcript.pieces
+        return Continuation(request.api, body, transcript.first_chunk, text, tokens)
+
+    async def _copy_body(
+        self, response: aiohttp.ClientResponse, head: Reply, transcript: Transcript
+    ) -> None:
+        if (body := await read_all(response, self.policy.limits.reply)) is None:
+            raise self._too_large()
+        reply = Reply(head.status, head.headers, body)
+        if head.status >= 300 or self.call.output.reply is not None:
+            raise self._refusal(reply)
+        if "json" in response.content_type and "Content-Encoding" not in response.headers:
+            try:
+                if not transcript.read_body(body):
+                    raise Failure(Landing.FAILED, "the replica's reply was cut short")
+            except InBandError as error:
+                raise self._refusal(reply._replace(status=error.status)) from None
+        await self._begin(reply)
+        self.on_output(self.call, 0)
+
+    async def _copy_stream(
+        self,
+        response: aiohttp.ClientResponse,
+        head: Reply,
+        transcript: Transcript,
+        seam: Continuation | None,
+    ) -> None:
+        output, splitter, held = self.call.output, sse.Splitter(), bytearray()
+        limit, reading = self.policy.limits.reply, True
+        while reading:
+            data = await response.content.readany()
+            events = splitter.feed(data) if data else splitter.finish()
+            if seam is not None:
+                events = seam.rewrite(events)
+            reading = bool(data) and not (seam and seam.stopped)
+            pieces, failure = transcript.pieces, None
+            for event in events:
+                try:
+                    transcript.read_event(event)
+                except InBandError as error:
+                    json = [("Content-Type", "application/json")]
+                    failure = self._refusal(Reply(error.status, json, sse.data_of(event)))
+                    break
+                held += event
+            if held and transcript.begun:
+                if output.reply is None:
+                    await self._begin(head)
+                ahead = output.write(held)
+                held.clear()
+                self.on_output(self.call, transcript.pieces - pieces)
+                if ahead:
+                    await output.drained()
+                    self.flight.last_token = monotonic()  # the pause was not the replica's
+            if failure and not transcript.whole:
+                raise failure
+            if len(held) + len(splitter.rest) > limit:
+                raise self._too_large()
+            reading = reading and not failure
+        if not (transcript.whole or (self.call.request.api is Api.OPAQUE and transcript.begun)):
+            raise Failure(Landing.FAILED, "the replica's stream ended before its finish")
+
+    async def _begin(self, reply: Reply) -> None:
+        self.call.first_output = monotonic()
+        await self.before_reply(self.call)
+        self.call.output.begin(reply)
+
+    def _refusal(self, reply: Reply) -> Failure:
+        landing = Landing.NEUTRAL
+        if reply.status in self.member.dialect.busy:
+            landing = Landing.BUSY
+        elif reply.status >= 500 and reply.status != 501:  # 501: it lacks this endpoint
+            landing = Landing.FAILED
+        return Failure(landing, f"the replica answered {reply.status}", reply=reply)
+
+    def _too_large(self) -> Failure:
+        detail = f"limits.reply={self.policy.limits.reply}"
+        return Failure(Landing.NEUTRAL, detail, Reason.REPLY_TOO_LARGE)

@@ -1,0 +1,163 @@
+"""One task per call: wait for a turn, run on a replica, and decide what follows a failure.
+
+The task belongs to the call and not to any attempt, so it outlives a client that disconnects.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from time import monotonic
+
+from gateway.calls.call import Call
+from gateway.calls.dispatcher import Dispatcher
+from gateway.calls.exchange import Exchange, Failure
+from gateway.calls.gossip import Gossip
+from gateway.calls.places import Places
+from gateway.calls.registry import Registry
+from gateway.config.schema import Policy
+from gateway.policy.history import POISON_CRASHES, Miss
+from gateway.policy.reasons import Reason, Refusal, Refused
+from gateway.policy.scheduler import Landing, Scheduler
+from gateway.policy.ticket import Flight
+from gateway.state.interface import Binding, State
+from gateway.telemetry.tally import Tally
+from gateway.upstream.fleet import Fleet
+from gateway.upstream.member import Member
+from gateway.wire.continuation import can_continue
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Executor:
+    scheduler: Scheduler
+    dispatcher: Dispatcher
+    registry: Registry
+    fleet: Fleet
+    state: State
+    gossip: Gossip
+    places: Places
+    tally: Tally
+
+    async def run(self, call: Call, policy: Policy) -> None:
+        error = None
+        try:
+            if call.ticket.leases or call.ticket.place:
+                await self.places.confirm(call.ticket)
+            await self._execute(call, policy)
+        except Refused as refused:
+            error = refused.refusal
+        except Exception:
+            log.exception("call %s failed inside the gateway", call.id)
+            error = Refusal(Reason.INTERNAL_ERROR)
+        self.dispatcher.end(call, error)
+
+    async def _execute(self, call: Call, policy: Policy) -> None:
+        ticket, failures, give_up = call.ticket, 0, None
+        while True:
+            flight = call.flight or await self._turn(call, give_up)
+            if flight.slot and await self.state.confirm([flight.slot]):
+                self.dispatcher.land(call, Landing.NEUTRAL)  # another gateway took the slot first
+            else:
+                member = self.fleet.member(flight)
+                if (failure := await self._fly(call, flight, member, policy)) is None:
+                    return
+                ticket.avoid += (flight.replica,) * (flight.replica not in ticket.avoid)
+                if not await self._may_retry(call, member, failure, failures):
+                    if failure.reply is None or call.output.reply is not None:
+                        raise Refused.because(failure.reason, failure.detail)
+                    call.output.begin(failure.reply)
+                    return
+                ran = failure.landing is not Landing.UNREACHABLE
+                failures += ran
+                if ran or give_up is None:
+                    give_up = monotonic() + ticket.account.settings.max_wait
+                self.tally.failed_over(ticket, continued=call.output.reply is not None)
+            self.scheduler.requeue(ticket, monotonic())
+            self.dispatcher.settle()
+
+    async def _turn(self, call: Call, give_up: float | None) -> Flight:
+        """Until its first execution, a call's attempts time its wait. After that, this does."""
+        try:
+            async with asyncio.timeout(give_up and give_up - monotonic()):
+                return await self.dispatcher.turn(call)
+        except TimeoutError:
+            raise Refused(self.scheduler.too_long(call.ticket)) from None
+
+    async def _fly(
+        self, call: Call, flight: Flight, member: Member, policy: Policy
+    ) -> Failure | None:
+        ticket = call.ticket
+        if call.waited is None:
+            call.waited = flight.sent - ticket.opened
+            self.tally.started(call, flight)
+        call.flown, call.executions = flight, call.executions + 1
+        failure = await Exchange(call, flight, member, policy, self._bind, self._on_output).run()
+        if failure is None and (transcript := call.transcript):
+            lengths = ticket.account.lengths[ticket.pool]
+            lengths.learn(ticket.demand, transcript.prompt_tokens, call.output_tokens)
+        elif failure and failure.landing is Landing.BUSY and not await member.ready():
+            failure.landing = Landing.UNREACHABLE  # it is starting or stopping, not busy
+        self.dispatcher.land(call, failure.landing if failure else Landing.DONE)
+        self.dispatcher.settle()
+        return failure
+
+    def _on_output(self, call: Call, tokens: int) -> None:
+        if tokens and call.flight is not None:
+            self.scheduler.output(call.flight, tokens, monotonic())
+            if self.scheduler.decisions:
+                self.dispatcher.settle()
+        if call.output.retained:
+            self.registry.measure(call)
+
+    async def _bind(self, call: Call) -> None:
+        """A response's id is recorded before its client can learn it."""
+        request, transcript = call.request, call.transcript
+        if request.summary.stores_response and transcript and transcript.id and call.flown:
+            binding = Binding(call.ticket.pool, call.flown.replica)
+            await self.state.bind(request.principal, str(transcript.id), binding)
+
+    async def _may_retry(self, call: Call, member: Member, failure: Failure, failures: int) -> bool:
+        ticket = call.ticket
+        if failure.final:
+            return False
+        if failure.landing is Landing.UNREACHABLE:
+            return True  # nothing ran, so nothing is repeated
+        hung = failure.reason is Reason.REPLICA_TIMEOUT
+        lost = not hung and failure.landing is Landing.FAILED and not await member.ready()
+        if lost:
+            self._count_crash(call)
+        if call.output.reply is not None and not self._pin_to_continue(call, member):
+            return False
+        if failures >= ticket.account.settings.retries.failovers:
+            return False
+        if failure.asks_to_wait and not self.scheduler.pools[ticket.pool].router.has_untried(
+            ticket
+        ):
+            return False
+        # Work that went down with its replica adds no load when it is run again.
+        return lost or (hung and member.hung) or await self._spend_budget(call)
+
+    def _pin_to_continue(self, call: Call, member: Member) -> bool:
+        request, transcript = call.request, call.transcript
+        if not (transcript and transcript.text and can_continue(request.api, request.body)):
+            return False
+        call.ticket.pinned, call.model = self.fleet.twins(member), member.model
+        return bool(call.ticket.pinned)
+
+    def _count_crash(self, call: Call) -> None:
+        call.crashes += 1
+        miss = Miss(call.attempts, monotonic(), None, call.crashes)
+        self.gossip.missed(call.request.caller.fingerprint, miss)
+        if call.crashes >= POISON_CRASHES:
+            raise Refused.because(Reason.POISON)
+
+    async def _spend_budget(self, call: Call) -> bool:
+        ledger = self.scheduler.ledger
+        claim = call.ticket.account.retry_claim(ledger, ours=True)
+        if ledger.exceeded([claim]):
+            return False
+        lease = ledger.take(claim, monotonic())
+        if rejected := await self.state.confirm([lease]):
+            ledger.release(lease)
+        return not rejected

@@ -1,0 +1,156 @@
+"""What gateways mirror of each other, so that an ordinary call needs no round trip to Redis.
+
+Each reports its load, its counters, its orphans and the attempts that it left unanswered. The
+mirror is a few milliseconds old, so it only steers: limits are confirmed, and a call is joined, by
+asking.
+"""
+
+import asyncio
+from collections import Counter as Multiset
+from dataclasses import dataclass, field
+from time import monotonic
+
+from gateway.calls.dispatcher import Dispatcher
+from gateway.policy.gate import Elsewhere
+from gateway.policy.history import History, Miss
+from gateway.policy.ledger import Counter
+from gateway.policy.pool import NOBODY
+from gateway.policy.waiting_room import Standing
+from gateway.state.interface import State
+from gateway.state.messages import PoolReport, Report
+
+BUSY_INTERVAL = 0.025  # between reports while calls wait, here or elsewhere
+OPEN_INTERVAL = 0.1  # while calls only run
+COMPLETE_INTERVAL = 5.0
+STALE = 1.0  # a gateway that has not reported for this long holds nobody back
+
+
+@dataclass
+class Peer:
+    report: Report
+    heard: float
+    counters: dict[Counter, int] = field(default_factory=dict)
+    orphans: set[str] = field(default_factory=set)
+
+
+class Gossip:
+    def __init__(self, dispatcher: Dispatcher, state: State) -> None:
+        self.history = History()
+        self._dispatcher = dispatcher
+        self._scheduler = dispatcher.scheduler
+        self._state = state
+        self._peers: dict[str, Peer] = {}
+        self._orphans: Multiset[str] = Multiset()
+        self._changed_orphans: set[str] = set()
+        self._misses: list[tuple[str, int, float | None, int]] = []
+        self._complete_at = 0.0
+        state.handlers[Report] = self._hear
+        state.on_change.append(self._peers_changed)
+        state.on_flush = self._report
+
+    async def run(self) -> None:
+        while self._state.shared:
+            congested = any(pool.congested() for pool in self._scheduler.pools.values())
+            await asyncio.sleep(BUSY_INTERVAL if congested else OPEN_INTERVAL)
+            self._mirror()
+            if self._dispatcher.calls and self._state.peers:
+                self._state.flush()
+
+    def missed(self, fingerprint: str, miss: Miss) -> None:
+        self.history.note(fingerprint, miss)
+        if self._state.peers:
+            self._misses.append((fingerprint, miss.number, miss.retry_after, miss.crashes))
+
+    def orphans_changed(self, fingerprint: str, by: int) -> None:
+        if self._state.shared:
+            self._orphans[fingerprint] += by
+            if not self._orphans[fingerprint]:
+                del self._orphans[fingerprint]
+            if self._state.peers:
+                self._changed_orphans.add(fingerprint)
+                self._state.flush()
+
+    def holders(self, fingerprint: str) -> list[str]:
+        """The gateways that have an orphan with this fingerprint."""
+        return [name for name, peer in self._peers.items() if fingerprint in peer.orphans]
+
+    def worse_than(self, standing: Standing) -> list[str]:
+        """The gateways that have a less deserving waiter, the least deserving first."""
+        worst = [(peer.report.worst_waiting, name) for name, peer in self._peers.items()]
+        return [
+            name for _, name in sorted((w for w in worst if w[0] and w[0] > standing), reverse=True)
+        ]
+
+    def waiting_elsewhere(self) -> int:
+        return sum(p.waiting for peer in self._peers.values() for p in peer.report.pools.values())
+
+    def _report(self) -> None:
+        if not self._state.peers:
+            return
+        scheduler, now = self._scheduler, monotonic()
+        counters, orphans = scheduler.ledger.changed, self._changed_orphans
+        if complete := now >= self._complete_at:
+            self._complete_at = now + COMPLETE_INTERVAL
+            counters, orphans = set(scheduler.ledger.held), set(self._orphans)
+        pools = {}
+        for name, pool in scheduler.pools.items():
+            gates = ((url, replica.gate) for url, replica in pool.router.replicas.items())
+            loads = {url: (len(g.flights), g.memory.unreported) for url, g in gates if g.flights}
+            pools[name] = PoolReport(pool.rank(now), pool.waiting, loads)
+        worst = scheduler.door.room.worst()
+        report = Report(
+            self._state.name,
+            pools,
+            worst[0] if worst else None,
+            [(*counter, scheduler.ledger.held.get(counter, 0)) for counter in counters],
+            {fingerprint: self._orphans.get(fingerprint, 0) for fingerprint in orphans},
+            self._misses,
+            complete,
+        )
+        self._state.send(None, report)
+        self._changed_orphans, self._misses = set(), []
+
+    def _hear(self, report: Report) -> None:
+        now = monotonic()
+        peer = self._peers.setdefault(report.sender, Peer(report, now))
+        peer.report, peer.heard = report, now
+        changed = {Counter(name, lifetime): total for name, lifetime, total in report.counters}
+        if report.complete:
+            changed = dict.fromkeys(peer.counters, 0) | changed
+            peer.orphans.clear()
+        peer.counters.update(changed)
+        for counter in changed:
+            self._total(counter)
+        for fingerprint, count in report.orphans.items():
+            (peer.orphans.add if count else peer.orphans.discard)(fingerprint)
+        for fingerprint, number, retry_after, crashes in report.misses:
+            # It was refused up to a report's interval ago, and its client has waited since then.
+            self.history.note(fingerprint, Miss(number, now - OPEN_INTERVAL, retry_after, crashes))
+        self._mirror()
+
+    def _peers_changed(self) -> None:
+        self._complete_at = 0.0
+        for name in self._peers.keys() - self._state.peers:
+            for counter in self._peers.pop(name).counters:
+                self._total(counter)
+        if not self._peers:
+            self._scheduler.ledger.elsewhere.clear()
+        self._mirror()
+
+    def _total(self, counter: Counter) -> None:
+        peers = self._peers.values()
+        self._scheduler.ledger.elsewhere[counter] = sum(p.counters.get(counter, 0) for p in peers)
+
+    def _mirror(self) -> None:
+        fresh = [p.report for p in self._peers.values() if p.heard > monotonic() - STALE]
+        for name, pool in self._scheduler.pools.items():
+            reports = [report.pools[name] for report in fresh if name in report.pools]
+            pool.best_elsewhere = min((report.best_waiting for report in reports), default=NOBODY)
+            for url, replica in pool.router.replicas.items():
+                loads = [report.replicas[url] for report in reports if url in report.replicas]
+                replica.gate.elsewhere = Elsewhere(
+                    sum(n for n, _ in loads), sum(t for _, t in loads)
+                )
+                if replica.slots in self._scheduler.ledger.elsewhere:
+                    self._total(replica.slots)
+            self._dispatcher.pump(pool)

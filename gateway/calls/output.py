@@ -1,0 +1,162 @@
+"""A call's output: written once, and read by each attempt at its own speed.
+
+While a retry could still want it from the start, all of it is kept. After that it is kept only as
+far back as its slowest reader. The writer waits for the fastest reader and never for the others:
+one that falls too far behind is cut off.
+"""
+
+import asyncio
+from typing import NamedTuple
+
+from gateway.policy.reasons import Reason, Refusal, Refused
+from gateway.wire.headers import Headers
+
+AHEAD = 256 * 1024  # how far the writer may run ahead of the fastest reader
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes | None
+    """None for a stream, whose bytes follow."""
+
+
+class Output:
+    def __init__(self, max_lag: int) -> None:
+        self.reply: Reply | None = None
+        self.ended = False
+        self.error: Refusal | None = None
+        self.retained = False
+        """Whether its beginning is kept once every reader is past it."""
+        self.heard = False
+        """Whether any of it has gone to a client."""
+        self.size = 0
+        self.readers: list[Reader] = []
+        self._max_lag = max_lag
+        self._bytes = bytearray()
+        self._start = 0
+        self._writer: asyncio.Future[None] | None = None
+
+    def begin(self, reply: Reply) -> None:
+        self.reply = reply
+        self.size = len(reply.body or b"")
+        self._wake()
+
+    def write(self, data: bytes | bytearray) -> bool:
+        """True if the writer should now wait to be `drained`."""
+        self._bytes += data
+        self.size += len(data)
+        self._wake()
+        return len(self._bytes) > AHEAD and self._trim()
+
+    async def drained(self) -> None:
+        while self._trim():
+            self._writer = asyncio.get_running_loop().create_future()
+            await self._writer
+
+    def end(self, error: Refusal | None = None) -> None:
+        if not self.ended:
+            self.ended, self.error = True, error
+            self._wake()
+
+    def content(self) -> bytes:
+        return bytes(self._bytes)
+
+    def take(self, position: int) -> bytes:
+        """The bytes from a reader's position on."""
+        at = position - self._start
+        data = bytes(self._bytes[at : at + AHEAD])
+        if len(self.readers) == 1 and not self.retained:
+            self._drop_before(position + len(data))
+        self.release_writer()
+        return data
+
+    def release_writer(self) -> None:
+        if self._writer is not None:
+            if not self._writer.done():
+                self._writer.set_result(None)
+            self._writer = None
+
+    def _trim(self) -> bool:
+        """Let go of what nobody needs. True if even the fastest reader is far behind."""
+        if not self.readers:
+            return False
+        fastest = max(reader.position for reader in self.readers)
+        if not self.retained:
+            for reader in self.readers:
+                if reader.position < fastest - self._max_lag:
+                    reader.fail(Refusal(Reason.SLOW_READER, "far behind another attempt"))
+            self._drop_before(min((r.position for r in self.readers if not r.error), default=0))
+        return self.size - fastest > AHEAD
+
+    def _drop_before(self, position: int) -> None:
+        if position > self._start:
+            del self._bytes[: position - self._start]
+            self._start = position
+
+    def _wake(self) -> None:
+        for reader in self.readers:
+            reader.wake()
+
+
+class Reader:
+    """One attempt's view of an output, from the start."""
+
+    def __init__(self, output: Output) -> None:
+        self.position = 0
+        self.error: Refusal | None = None
+        self.answered = False
+        """Whether it has been given the status line."""
+        self.complete = False
+        """Whether it has been given a whole reply."""
+        self._output = output
+        self._waiter: asyncio.Future[None] | None = None
+        output.readers.append(self)
+
+    async def reply(self) -> Reply:
+        """Waits for the first output."""
+        output = self._output
+        while True:
+            if self.error:
+                raise Refused(self.error)
+            if output.reply is not None:
+                self.answered = output.heard = True
+                self.complete = output.reply.body is not None
+                return output.reply
+            if output.error:
+                raise Refused(output.error)
+            await self._wait()
+
+    async def read(self) -> bytes:
+        """More of a stream, or nothing once it has ended whole. A broken one raises."""
+        output = self._output
+        while True:
+            if self.error:
+                raise Refused(self.error)
+            if self.position < output.size:
+                data = output.take(self.position)
+                self.position += len(data)
+                return data
+            if output.error:
+                raise Refused(output.error)
+            if output.ended:
+                self.complete = True
+                return b""
+            await self._wait()
+
+    def fail(self, error: Refusal) -> None:
+        """End this attempt alone."""
+        self.error = self.error or error
+        self.wake()
+
+    def close(self) -> None:
+        self._output.readers.remove(self)
+        self._output.release_writer()
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter

@@ -1,0 +1,163 @@
+"""Connects each attempt to its call, so that a retry creates no new work.
+
+    attempt -> its call here? -> on another gateway? -> else open one -> a line to its output
+
+When the last line is hung up, the call is an orphan. It lives on for the grace if a retry could
+still use it, and is cancelled at once if not.
+"""
+
+import asyncio
+import itertools
+from collections import Counter
+from time import monotonic
+
+from gateway.calls.attempt import Attempt, Caller
+from gateway.calls.call import Call, Joined, Line
+from gateway.calls.execution import Executor
+from gateway.calls.following import Following
+from gateway.calls.keeper import Keeper
+from gateway.calls.output import Output, Reader
+from gateway.config.schema import Policy
+from gateway.policy.history import POISON_CRASHES, Miss
+from gateway.policy.reasons import Reason, Refusal, Refused
+from gateway.policy.scheduler import Retry
+from gateway.policy.ticket import Patience, Ticket
+from gateway.wire.endpoints import Api
+
+
+class Switchboard:
+    def __init__(self, policy: Policy, executor: Executor, keeper: Keeper) -> None:
+        self.policy = policy
+        self.accepting = True
+        """False while the gateway shuts down. Retries can still join the calls that it has."""
+        self.following = Following(executor.state, executor.gossip, self.join)
+        self._executor = executor
+        self._scheduler = executor.scheduler
+        self._dispatcher = executor.dispatcher
+        self._gossip = executor.gossip
+        self._tally = executor.tally
+        self._keeper = keeper
+        self._numbers = itertools.count()
+        self._live: Counter[str] = Counter()  # lines, by fingerprint
+
+    async def connect(self, attempt: Attempt) -> Line:
+        caller = attempt.caller
+        if attempt.account.settings.coalesce != "off" and not self._scheduler.observing:
+            line = self.join(caller) or await self.following.find(caller, self.policy.limits)
+            if line := line or self.join(caller):  # a twin may have opened it meanwhile
+                return line
+        try:
+            return self._open(attempt)
+        except Refused as refused:
+            self._keeper.unclaim(caller)
+            if refused.refusal.reason is not Reason.POISON:
+                self._note_miss(caller, self._number(caller), refused.refusal)
+            raise
+
+    def join(self, caller: Caller) -> Line | None:
+        """A line to the call that an attempt belongs to, if this gateway has it."""
+        if (call := self._keeper.registry.find(caller)) is None:
+            return None
+        how: Joined = "orphan" if caller.key is None else "replay" if call.ended else "key"
+        call.attempts = max(call.attempts + 1, (caller.retries or 0) + 1)
+        if not call.output.readers and not call.delivered:
+            call.ticket.account.habits.returned(call.attempts)
+        self._keeper.adopted(call)
+        if not call.ended:
+            patience = self._patience(call.ticket, caller, call.attempts)
+            self._scheduler.adopt(call.ticket, patience, monotonic())
+            self._dispatcher.settle()
+        return self._line(call, caller, how)
+
+    def _open(self, attempt: Attempt) -> Line:
+        caller, account, now = attempt.caller, attempt.account, monotonic()
+        if not self.accepting:
+            raise Refused(Refusal(Reason.SHUTTING_DOWN, retry_after=0.05))
+        miss = self._gossip.history.get(caller.fingerprint, now)
+        if miss and miss.crashes >= POISON_CRASHES:
+            raise Refused.because(Reason.POISON)
+        number = self._number(caller)
+        retry = Retry.NO
+        if number > 1:
+            account.habits.returned(number)
+            retry = Retry.PATIENT if miss and miss.waited_out(now) else Retry.EAGER
+        demand, size = attempt.summary.demand, len(attempt.body)
+        ticket = Ticket(
+            next(self._numbers), account, attempt.pool, attempt.priority, demand, size, now
+        )
+        ticket.pinned = (attempt.pinned,) if attempt.pinned else ()
+        # Another model's embeddings are of no use, and a form cannot be given another model name.
+        generates = attempt.api not in (Api.POOLING, Api.OPAQUE)
+        ticket.may_fall_back = account.settings.allow_fallback and generates
+        refusal = self._scheduler.submit(ticket, self._patience(ticket, caller, number), now, retry)
+        if refusal:
+            self._dispatcher.settle()
+            raise Refused(refusal)
+        coalesce = None if account.settings.coalesce == "off" else account.settings.coalesce
+        if self._scheduler.observing:
+            self._keeper.observe(ticket, caller, miss, coalesce)
+            coalesce = None
+        output = Output(self.policy.limits.replay_call)
+        call_id = f"{self._executor.state.name}-{ticket.number}"
+        call = Call(call_id, attempt, ticket, output, coalesce, number)
+        call.crashes = miss.crashes if miss else 0
+        call.task = asyncio.create_task(self._executor.run(call, self.policy))
+        self._dispatcher.open(call)
+        line = self._line(call, caller, None)
+        self._keeper.opened(call)
+        return line
+
+    def _number(self, caller: Caller) -> int:
+        """Which attempt this is. While its twin is being answered, a prompt is just popular."""
+        miss = self._gossip.history.get(caller.fingerprint, monotonic())
+        known = miss.number if miss and caller.fingerprint not in self._live else 0
+        return max(caller.retries or 0, known) + 1
+
+    def _patience(self, ticket: Ticket, caller: Caller, number: int) -> Patience:
+        left = ticket.account.habits.attempts_left(number, sdk=caller.retries is not None)
+        return Patience(caller.timeout, left)
+
+    def _line(self, call: Call, caller: Caller, joined: Joined | None) -> Line:
+        line = Line(Reader(call.output), caller, call.id, joined, self._hang_up, call)
+        self._live[caller.fingerprint] += 1
+        now = monotonic()
+        self._watch(line, call, call.ticket.wait_until, now + (caller.silence or float("inf")))
+        return line
+
+    def _watch(self, line: Line, call: Call, refuse_at: float, gone_at: float) -> None:
+        """Runs at each of an attempt's deadlines, until it has had its first output."""
+        ticket, now, wake = call.ticket, monotonic(), gone_at
+        if call.ended or call.output.reply is not None:
+            return
+        if ticket.waiting and not call.executions:
+            if now >= min(ticket.due, refuse_at) and self._scheduler.fall_back(ticket, now):
+                self._dispatcher.settle()
+            elif now >= refuse_at:
+                line.reader.fail(self._scheduler.too_long(ticket))
+                return
+            else:
+                falls_back = ticket.may_fall_back and now < ticket.due
+                wake = min(wake, refuse_at, ticket.due if falls_back else refuse_at)
+        if now >= gone_at:  # a load balancer may be hiding the disconnect
+            line.reader.fail(Refusal(Reason.CLIENT_TIMEOUT))
+        elif wake < float("inf"):
+            loop, delay = asyncio.get_running_loop(), max(wake - now, 0.001)
+            line.timer = loop.call_later(delay, self._watch, line, call, refuse_at, gone_at)
+
+    def _hang_up(self, line: Line) -> None:
+        call, reader, fingerprint = line.call, line.reader, line.caller.fingerprint
+        assert call is not None
+        if (others := self._live.pop(fingerprint) - 1) > 0:
+            self._live[fingerprint] = others
+        refusal = reader.error or call.output.error
+        if reader.complete and call.output.reply and call.output.reply.status < 300:
+            self._gossip.history.forget(fingerprint)
+            self._keeper.delivered(call)
+        elif refusal or not reader.answered or reader.complete:
+            self._note_miss(line.caller, call.attempts, refusal)
+        if not call.output.readers:
+            self._keeper.orphaned(call, reader.error)
+
+    def _note_miss(self, caller: Caller, number: int, refusal: Refusal | None) -> None:
+        pause = refusal.retry_after if refusal else None
+        self._gossip.missed(caller.fingerprint, Miss(number, monotonic(), pause))

@@ -1,0 +1,116 @@
+"""The gateway without its listeners: every part, and how they are wired together."""
+
+import asyncio
+import random
+import ssl
+from collections import deque
+from pathlib import Path
+from time import monotonic
+
+from gateway.calls.dispatcher import Dispatcher
+from gateway.calls.execution import Executor
+from gateway.calls.gossip import Gossip
+from gateway.calls.keeper import Keeper
+from gateway.calls.places import Places
+from gateway.calls.switchboard import Switchboard
+from gateway.config.schema import Policy
+from gateway.policy.reasons import Reason, Refusal
+from gateway.policy.scheduler import Scheduler
+from gateway.state.interface import State
+from gateway.state.memory import MemoryState
+from gateway.telemetry import families as m
+from gateway.telemetry.access_log import AccessLog
+from gateway.telemetry.tally import Tally
+from gateway.upstream.fleet import Fleet
+
+UPKEEP = 0.25
+
+
+class Core:
+    def __init__(self, policy: Policy, workers: int = 1) -> None:
+        self.policy = policy
+        self.policy_error: str | None = None
+        """Why the policy file's last edit is not in force."""
+        self.lags: deque[float] = deque(maxlen=20)
+        self.scheduler = scheduler = Scheduler(policy, random.Random())
+        self.state = state = _state(policy, scheduler, workers)
+        self.tally = tally = Tally(scheduler)
+        self.access_log = AccessLog()
+        self.dispatcher = dispatcher = Dispatcher(scheduler, state, tally)
+        self.fleet = Fleet(scheduler, state, dispatcher.pump)
+        self.gossip = gossip = Gossip(dispatcher, state)
+        self.keeper = keeper = Keeper(policy.limits, dispatcher, state, gossip, tally)
+        places = Places(dispatcher, state, gossip)
+        executor = Executor(
+            scheduler, dispatcher, keeper.registry, self.fleet, state, gossip, places, tally
+        )
+        self.switchboard = Switchboard(policy, executor, keeper)
+        self.configure(policy)
+
+    @property
+    def ready(self) -> bool:
+        pools = self.scheduler.pools.values()
+        return self.switchboard.accepting and any(pool.router.usable() for pool in pools)
+
+    def configure(self, policy: Policy) -> None:
+        """Swap the policy. What can fail comes first, so that a bad one changes nothing."""
+        authorities: dict[Path | None, ssl.SSLContext] = {
+            pool.ca: ssl.create_default_context(cafile=pool.ca)
+            for pool in policy.pools.values()
+            if pool.ca
+        }
+        self.policy = self.switchboard.policy = policy
+        self.keeper.registry.limits = policy.limits
+        self.scheduler.configure(policy)
+        self.fleet.configure(policy, authorities)
+        for ticket, call in list(self.dispatcher.calls.items()):
+            if ticket.waiting and ticket.pool not in policy.pools:
+                self.dispatcher.end(call, Refusal(Reason.UNKNOWN_MODEL, "its pool was removed"))
+
+    async def start(self) -> None:
+        await self.state.start()
+        await self.fleet.start()
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            self.fleet.run(), self.gossip.run(), self.access_log.run(), self._upkeep()
+        )
+
+    def busy(self) -> bool:
+        """Whether anything that was accepted could still be delivered."""
+        if self.state.peers:  # a retry through another gateway may yet come for an orphan
+            orphans = self.keeper.registry.orphans
+            return bool(self.dispatcher.calls or orphans or self.switchboard.following.relays)
+        return any(call.output.readers for call in self.dispatcher.calls.values())
+
+    def end_calls(self) -> None:
+        for call in list(self.dispatcher.calls.values()):
+            self.dispatcher.end(call, Refusal(Reason.SHUTTING_DOWN, retry_after=0.5))
+        self.switchboard.following.end_all()
+
+    async def close(self) -> None:
+        await self.fleet.close()
+        await self.state.close()
+        await self.access_log.flush()
+
+    async def _upkeep(self) -> None:
+        while True:
+            before = monotonic()
+            await asyncio.sleep(UPKEEP)
+            now = monotonic()
+            self.lags.append(max(now - before - UPKEEP, 0.0))
+            self.scheduler.ledger.lapse(now)
+            for name, pool in self.scheduler.pools.items():
+                pool.sizing.sample(
+                    sum(1 for _ in pool.router.up()), max(pool.pressure(now)), now - before
+                )
+                if cost := pool.cost_per_hour():
+                    self.tally.samples[m.COST][name,] += cost * (now - before) / 3600
+
+
+def _state(policy: Policy, scheduler: Scheduler, workers: int) -> State:
+    if policy.redis is None:
+        return MemoryState()
+    from gateway.state.redis import RedisState  # a tenth of a second that most start-ups can skip
+
+    return RedisState(policy.redis, scheduler.ledger, workers)

@@ -1,0 +1,85 @@
+"""By when a call must start, from what its client will wait and what starting takes on this pool.
+
+Nothing is given up on for an objective that an idle replica would miss too. And since a forecast
+can be wrong, every attempt may wait a good part of its time whatever the forecast says.
+"""
+
+import math
+
+from gateway.policy.averages import Trend
+from gateway.policy.backlog import FIRST_GUESS_RATE
+from gateway.policy.ticket import Flight, Patience, Ticket
+
+ERRORS = 3  # mean errors of margin on a forecast, which covers about 99 in 100
+LEAST_WAIT = 0.2  # of the time allowed
+MOST_WAIT = 0.95  # of a client's timeout: the refusal has to reach it first
+_PREFILL = 1 / FIRST_GUESS_RATE
+
+
+class Forecast:
+    """Times from dispatch, learned from the pool's own calls."""
+
+    def __init__(self) -> None:
+        self._first_token = Trend()
+        self._first_token_alone = Trend()
+        self._whole = Trend()
+
+    @property
+    def typical_call(self) -> float:
+        return self._whole.y
+
+    def first_token(self, prompt: float) -> float:
+        return self._first_token.at(prompt, _PREFILL) + ERRORS * self._first_token.error
+
+    def first_token_when_idle(self, prompt: float) -> float:
+        trends = (self._first_token, self._first_token_alone)
+        return min((trend.at(prompt, _PREFILL) for trend in trends if trend.count), default=0.0)
+
+    def whole(self, output: float) -> float:
+        return self._whole.at(output, self._per_token) + ERRORS * self._whole.error
+
+    def saw_first_token(self, flight: Flight, seconds: float) -> None:
+        self._first_token.add(flight.fresh, seconds, _PREFILL)
+        if not flight.company:
+            self._first_token_alone.add(flight.fresh, seconds, _PREFILL)
+
+    def saw_end(self, flight: Flight, now: float) -> None:
+        self._whole.add(flight.ticket.output, now - flight.sent, self._per_token)
+        if flight.first_token is None and flight.prefilled < math.inf:
+            self.saw_first_token(flight, min(flight.prefilled, now) - flight.sent)
+
+    @property
+    def _per_token(self) -> float:
+        return self._whole.y / (self._whole.x + 1)
+
+
+def set_deadlines(
+    ticket: Ticket, patience: Patience, forecast: Forecast, prompt: float, now: float
+) -> None:
+    """Time a ticket by its newest attempt. `prompt` is the part that no replica has cached."""
+    settings = ticket.account.settings
+    lead = forecast.first_token(prompt)
+    useful = longest = settings.max_wait  # waits after which this attempt is: of no use, refused
+    if patience.timeout:
+        needed = lead if ticket.demand.streamed else forecast.whole(ticket.output)
+        useful = min(useful, _wait(patience.timeout, needed))
+        # Starting later still is no waste if the next attempt will adopt the call.
+        adopted = patience.attempts_left and settings.coalesce != "off"
+        longest = min(longest, patience.timeout * MOST_WAIT) if adopted else useful
+    on_time = useful
+    if ttft := settings.slo.ttft:
+        ticket.unattainable = forecast.first_token_when_idle(prompt) > ttft
+        if not ticket.unattainable:
+            on_time = min(on_time, _wait(ttft, lead))
+    ticket.drops = settings.drops_late and not ticket.unattainable
+    if ticket.drops:
+        ticket.due = ticket.last_chance = ticket.wait_until = now + on_time
+        return
+    ticket.wait_until = now + longest
+    # Halfway through the last attempt, so that others in the same plight do not crowd it out.
+    ticket.last_chance = now + max(patience.attempts_left * longest + useful / 2, on_time)
+    ticket.due = min(ticket.due, now + on_time)
+
+
+def _wait(allowed: float, needed: float) -> float:
+    return min(max(allowed - needed, allowed * LEAST_WAIT), allowed * MOST_WAIT)

@@ -1,0 +1,218 @@
+"""Whether one replica can start one call now.
+
+Four things can be short, and each has its own file: prefill (`backlog`), KV (`memory`), time per
+token (`pace`) and a plain number of calls (`seats`). The gate feeds them every dispatch, token,
+completion and scrape, and is open when all are. A signal that is missing or stale closes nothing:
+the others, which rest on what the gateway sees itself, take over.
+"""
+
+import math
+from typing import NamedTuple
+
+from gateway.policy.averages import Average
+from gateway.policy.backlog import Backlog
+from gateway.policy.load import Load
+from gateway.policy.memory import Memory
+from gateway.policy.pace import Pace
+from gateway.policy.prefixes import Cache
+from gateway.policy.seats import LatencyLimit, Slots
+from gateway.policy.ticket import Flight, Ticket
+
+HORIZON = 0.1  # seconds of prefill kept in the engine, unless its steps or scrapes take longer
+STARVED = 1.0  # seconds without room, after which traffic that bypasses the gateway must share
+PREFILL_SPEEDUP = 32  # roughly how many prompt tokens take as long as one output token
+
+
+class Shortage(NamedTuple):
+    what: str
+    value: float
+    of_size: bool = False
+    """A smaller call might fit."""
+
+    def __str__(self) -> str:
+        return f"{self.what}={self.value:.3g}"
+
+
+class Elsewhere(NamedTuple):
+    """What other gateways have on a replica."""
+
+    flights: int = 0
+    unreported: float = 0.0
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.flights: dict[Flight, float | None] = {}  # with the objective that each entered under
+        self.load = Load()
+        self.elsewhere = Elsewhere()
+        self.backlog = Backlog()
+        self.memory = Memory(self.flights)
+        self.pace = Pace()
+        self.cache = Cache()
+        self.foreign = 0.0
+        """Calls on the replica that came through no gateway."""
+        self._slots = Slots()
+        self._latency = LatencyLimit()
+        self._streams = 0
+        self._ended = 0  # since the last scrape
+        self._asked = 0.0
+        self._scrape_interval = Average(4)
+        self._generated = (0.0, 0.0)  # the engine's counter when it last moved, and that time
+        self._quickest_start = math.inf
+        self._closed_since = math.inf
+
+    @property
+    def calls(self) -> float:
+        return len(self.flights) + self.elsewhere.flights + self.foreign
+
+    @property
+    def blind(self) -> bool:
+        return self.load.waiting is None
+
+    @property
+    def horizon(self) -> float:
+        """Long enough to span the time from sending a call to learning that it has started."""
+        if self.blind:
+            return max(HORIZON, 2 * self._quickest_start)
+        return max(HORIZON, 2.5 * self.pace.seconds, 2 * self._scrape_interval.mean)
+
+    @property
+    def paced(self) -> bool:
+        """Whether the time per token is being measured as it happens."""
+        counted = self.load.generated is not None and (self.load.running or 0) > 1
+        return self._streams > 0 or counted
+
+    def plan(self, ticket: Ticket, replica: str, now: float) -> Flight:
+        """The flight that a ticket would be here."""
+        fresh = private = ticket.prompt
+        if ticket.demand.prefix:
+            fresh = round(fresh * (1 - self.cache.cached(ticket.demand)))
+            if self.load.prefix_hits:  # only an engine that has shown a prefix cache shares KV
+                private = round(private * (1 - self.cache.in_use(ticket.demand)))
+        return Flight(ticket, replica, now, fresh, private, len(self.flights))
+
+    def shortage(self, flight: Flight, headroom: float, now: float) -> Shortage | None:
+        """What the replica lacks, if it must keep room for a better call of `headroom` tokens."""
+        idle = not self.calls and (self.load.kv_usage or 0) < self.memory.ceiling
+        shortage = None if idle else self._shortage(flight, headroom, now)
+        if shortage is None:
+            self._closed_since = math.inf
+            return None
+        self._closed_since = min(self._closed_since, now)
+        starved = 3 * (len(self.flights) + self.elsewhere.flights) <= self.foreign
+        return None if starved and now - self._closed_since >= STARVED else shortage
+
+    def _shortage(self, flight: Flight, headroom: float, now: float) -> Shortage | None:
+        ticket, horizon = flight.ticket, self.horizon
+        # It is worth queueing a little longer in an engine that has the prompt cached.
+        stretch = 3 - 2 * flight.fresh / ticket.prompt if ticket.prompt else 1
+        if self.backlog and (seconds := self.backlog.seconds(now)) > horizon * stretch:
+            return Shortage("prefill_backlog_seconds", seconds)
+        if self.pace.seconds > self.pace.target(ticket.account.settings.slo.tpot) and self.paced:
+            return Shortage("seconds_per_token", self.pace.seconds)
+        seats = self._slots.limit(horizon, now)
+        if self._judged_by_latency(ticket):
+            seats = min(seats, self._latency.limit(now))
+        if self.calls + 0.5 > seats * (0.9 if headroom else 1):
+            return Shortage("learned_concurrency", seats)
+        # A call leaves headroom up to its own size: small ones are soon out of the way.
+        need = flight.private + ticket.output
+        kv = self.memory.projected(need + min(headroom, need) + self.elsewhere.unreported)
+        return Shortage("kv_projected", kv, of_size=True) if kv > self.memory.ceiling else None
+
+    def _judged_by_latency(self, ticket: Ticket) -> bool:
+        if ticket.demand.streamed:
+            return self.blind and self._quickest_start == math.inf
+        return self.blind or (self.load.generated is None and self.pace.target() < math.inf)
+
+    def depart(self, flight: Flight, now: float) -> None:
+        ticket = flight.ticket
+        self._latency.sent(now, alone=not self.flights)
+        self.flights[flight] = objective = ticket.account.settings.slo.tpot
+        self.pace.enter(objective)
+        self.memory.add(flight)
+        if ticket.demand.prefix:
+            self.cache.enter(ticket.demand, flight.fresh + ticket.output, self.load.kv_capacity)
+        if self.blind:
+            self._assume_started(flight, now)
+        if ticket.demand.streamed or not self.blind:
+            self.backlog.add(flight, now)
+
+    def output(self, flight: Flight, tokens: int, now: float) -> None:
+        """A stream has produced `tokens` more."""
+        if flight.first_token is None:
+            flight.first_token = now
+            flight.prefilled = min(flight.prefilled, now)
+            self._streams += 1
+            self.backlog.clear(flight, now)
+            self._slots.ran(self._streams + self.elsewhere.flights)
+            if not flight.company or now - flight.sent < self._quickest_start:
+                self._quickest_start = now - flight.sent
+        else:
+            steps = tokens / flight.ticket.demand.choices
+            self.pace.add((now - flight.last_token) / steps, steps, self._streams)
+        flight.last_token = now
+        flight.tokens += tokens
+
+    def finished(self, flight: Flight, output: int, now: float) -> None:
+        """A flight has ended well, and is about to be removed."""
+        self.backlog.clear(flight, now)
+        if flight.first_token is not None:
+            return
+        steps = max(output / flight.ticket.demand.choices, 1)
+        among = (flight.company + 1 + len(self.flights)) / 2
+        if not self.paced:
+            self.pace.add((now - (flight.started or flight.sent)) / steps, 1, among)
+        slowness = max(now - flight.sent, 1e-6) / (steps + flight.fresh / PREFILL_SPEEDUP)
+        self._latency.finished(slowness, among, self.pace.target(), now, blind=self.blind)
+        if self.blind:
+            self._slots.ran(flight.company + 1 + self.elsewhere.flights)
+
+    def refused(self, now: float) -> None:
+        """The replica said that it is busy, to a flight that is about to be removed."""
+        self._slots.full_at(self.calls - 1, now, queues=False)
+
+    def remove(self, flight: Flight, now: float) -> None:
+        self.pace.leave(self.flights.pop(flight))
+        self.backlog.discard(flight)
+        self.memory.remove(flight)
+        self.cache.leave(flight.ticket.demand)
+        self._slots.ended(now)
+        self._streams -= flight.first_token is not None
+        self._ended += 1
+
+    def report(self, load: Load, asked: float, now: float) -> None:
+        """Take in a scrape that was begun at `asked`. An empty `Load` says that there is none."""
+        if self._closed_since < self._asked:  # only then are scrapes made as fast as they can be
+            self._scrape_interval.add(min(asked - self._asked, STARVED))
+        self._time_steps(load, asked)
+        if load.waiting is None and not self.blind:
+            for flight in self.flights:
+                self._assume_started(flight, now)
+        self.load, self._asked = load, asked
+        ours = sum(flight.sent <= asked for flight in self.flights) + self.elsewhere.flights
+        present = round((load.running or 0) + (load.waiting or 0))
+        self.foreign, self._ended = max(present - ours - self._ended, 0), 0
+        if load.waiting is not None:
+            unseen = 0 if load.running is None else max(ours - present, 0)
+            self.backlog.report(round(load.waiting), unseen, asked, self.horizon / 2, now)
+        if load.running:
+            self._slots.ran(load.running)
+            if load.waiting and self.backlog.stalled_for(now) > 3 * self.horizon:
+                self._slots.full_at(load.running, now, queues=True)
+        self.memory.report(load, self.backlog.progress(asked), self.pace.seconds, asked)
+
+    def _assume_started(self, flight: Flight, now: float) -> None:
+        flight.started = flight.started or now
+        if not flight.ticket.demand.streamed:
+            self.backlog.discard(flight)
+            flight.prefilled = min(flight.prefilled, now + self.backlog.prefill_guess(flight))
+
+    def _time_steps(self, load: Load, asked: float) -> None:
+        """With no stream to time, the engine's token counter gives the time per token."""
+        (count, since), running = self._generated, min(load.running or 0, self.load.running or 0)
+        if load.generated is None or (load.generated == count and running > 1):
+            return
+        if (tokens := load.generated - count) > 0 and running > 1 and not self._streams:
+            self.pace.add((asked - since) * running / tokens, tokens, running)
+        self._generated = (load.generated, asked)

@@ -1,0 +1,136 @@
+"""Which of a pool's replicas gets a call.
+
+Among those with room, the one with the least (calls on it) x (tokens that it would compute). A
+cached prefix thus attracts a call, but only until its replica has a few times the load of another.
+Only a handful of replicas are compared, so the cost does not grow with the pool.
+"""
+
+import math
+import random
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gateway.policy.gate import Gate, Shortage
+from gateway.policy.health import Health, State
+from gateway.policy.ledger import Counter, Ledger
+from gateway.policy.prefixes import Homes
+from gateway.policy.ticket import Flight, Ticket
+
+CHOICES = 3
+MAX_AFFINITY = 4.0  # how many times busier a replica may be, and still win by its cache
+
+NO_REPLICA = Shortage("usable_replicas", 0)
+
+
+@dataclass(eq=False)
+class Replica:
+    url: str
+    slots: Counter
+    gate: Gate = field(default_factory=Gate)
+    health: Health = field(default_factory=Health)
+    drained: bool = False
+    """By an operator."""
+    departed: bool = False
+    """From the policy or from DNS. It is forgotten once it is idle."""
+
+    @property
+    def in_service(self) -> bool:
+        return not (self.drained or self.departed)
+
+
+class Router:
+    def __init__(self, ledger: Ledger, rng: random.Random) -> None:
+        self.replicas: dict[str, Replica] = {}
+        self.max_concurrency: int | None = None
+        self.observing = False
+        """Under `mode: observe` every usable replica has room."""
+        self._ledger = ledger
+        self._rng = rng
+        self._homes = Homes()
+        self._ring: deque[Replica] = deque()  # in an order of its own, so that gateways do not herd
+
+    def add(self, replica: Replica) -> None:
+        self.replicas[replica.url] = replica
+        self._ring.insert(self._rng.randint(0, len(self._ring)), replica)
+
+    def remove(self, replica: Replica) -> None:
+        del self.replicas[replica.url]
+        self._ring.remove(replica)
+
+    def usable(self) -> bool:
+        return any(
+            r.in_service and r.health.state is not State.DOWN for r in self.replicas.values()
+        )
+
+    def up(self) -> Iterator[Replica]:
+        return (r for r in self.replicas.values() if r.in_service and r.health.state is State.UP)
+
+    def has_untried(self, ticket: Ticket) -> bool:
+        urls = (replica.url for replica in self.up() if replica.url not in ticket.avoid)
+        return any(url in ticket.pinned or not ticket.pinned for url in urls)
+
+    def cached_share(self, ticket: Ticket) -> float:
+        home = self._home(ticket)
+        return home.gate.cache.cached(ticket.demand) if home else 0.0
+
+    def choose(
+        self, ticket: Ticket, headroom: float, now: float, only: Replica | None = None
+    ) -> Flight | Shortage:
+        """The best flight for a ticket. If one replica alone has changed, look `only` there."""
+        avoid = ticket.avoid if ticket.avoid and self.has_untried(ticket) else ()
+        best, best_score, found, shortage = None, math.inf, 0, NO_REPLICA
+        for replica in self._candidates(ticket, only):
+            if replica.url in avoid:
+                continue
+            flight = replica.gate.plan(ticket, replica.url, now)
+            if lack := self._shortage(replica, flight, headroom, now):
+                shortage = lack if shortage is NO_REPLICA or lack.of_size else shortage
+                continue
+            if (score := _score(replica, flight)) < best_score:
+                best, best_score = flight, score
+            if (found := found + 1) == CHOICES:
+                break
+        return best or shortage
+
+    def chosen(self, flight: Flight) -> Replica:
+        self._homes.note(flight.ticket.demand, flight.replica)
+        self._ring.rotate()
+        return self.replicas[flight.replica]
+
+    def _home(self, ticket: Ticket) -> Replica | None:
+        return self.replicas.get(self._homes.of(ticket.demand) or "")
+
+    def _candidates(self, ticket: Ticket, only: Replica | None) -> Iterator[Replica]:
+        if ticket.pinned:
+            yield from (self.replicas[url] for url in ticket.pinned if url in self.replicas)
+            return
+        if home := self._home(ticket):
+            yield home
+        yield from (replica for replica in ([only] if only else self._ring) if replica is not home)
+
+    def _shortage(
+        self, replica: Replica, flight: Flight, headroom: float, now: float
+    ) -> Shortage | None:
+        health, flights = replica.health, len(replica.gate.flights)
+        last_resort = health.state is not State.UP and not any(self.up())
+        if not replica.in_service or not (limit := health.limit(now, last_resort=last_resort)):
+            return NO_REPLICA
+        if flights >= limit:
+            return Shortage("warm_up_calls", limit)
+        return None if self.observing else self.lack(replica, flight, headroom, now)
+
+    def lack(
+        self, replica: Replica, flight: Flight, headroom: float, now: float
+    ) -> Shortage | None:
+        flights = len(replica.gate.flights)
+        cap, ledger = self.max_concurrency, self._ledger
+        if cap and (flights >= ledger.allowance(cap) or ledger.total(replica.slots) >= cap):
+            return Shortage("max_concurrency", cap)
+        return replica.gate.shortage(flight, headroom, now)
+
+
+def _score(replica: Replica, flight: Flight) -> float:
+    ticket, gate = flight.ticket, replica.gate
+    work = max((flight.fresh + ticket.output + 1) / ticket.cost, 1 / MAX_AFFINITY)
+    return (gate.calls + 1) * work / (1 - min(gate.load.kv_usage or 0, 0.9))

@@ -1,0 +1,288 @@
+"""The policies, composed: this is the file to read first.
+
+    submit -> the tenant's limits -> room now? -> else a place in the queue -> pump -> a flight
+
+Whatever happens to other calls as a result (one starts, one is displaced) is appended to
+`decisions`, for the caller to carry out. Each ticket is closed once, and each flight lands once.
+"""
+
+import random
+from collections import deque
+from enum import Enum, StrEnum, auto
+
+from gateway.config.schema import Policy
+from gateway.policy.account import Account
+from gateway.policy.door import Door
+from gateway.policy.ledger import Claim, Counter, Ledger
+from gateway.policy.pool import Pool
+from gateway.policy.reasons import Reason, Refusal
+from gateway.policy.routing import NO_REPLICA, Replica
+from gateway.policy.ticket import Flight, Patience, Ticket
+
+MIN_RETRY_AFTER = 0.5  # the SDKs' own first pause
+MAX_RETRY_AFTER = 60.0  # beyond this, some SDKs ignore the header
+
+
+class Landing(StrEnum):
+    """How a flight ended, as far as its replica is concerned."""
+
+    DONE = auto()
+    NEUTRAL = auto()
+    """Cancelled, or the client's own fault."""
+    BUSY = auto()
+    FAILED = auto()
+    UNREACHABLE = auto()
+
+
+class Retry(Enum):
+    """Whether an attempt that opens a new call follows one that went unanswered."""
+
+    NO = auto()
+    PATIENT = auto()
+    """It waited out the gateway's own Retry-After, and is free."""
+    EAGER = auto()
+    """It draws on the retry budget while its pool is congested."""
+
+
+class Scheduler:
+    def __init__(self, policy: Policy, rng: random.Random) -> None:
+        self.ledger = Ledger(shared=policy.redis is not None)
+        self.door = Door(self.ledger, self.displace)
+        self.accounts: dict[str, Account] = {}
+        self.pools: dict[str, Pool] = {}
+        self.decisions: deque[tuple[Ticket, Flight | Refusal]] = deque()
+        self._rng = rng
+        self.configure(policy)
+
+    def configure(self, policy: Policy) -> None:
+        """Take on a policy. Queue places, quotas and all that was learned carry over."""
+        self.door.configure(policy.queue)
+        self.observing = policy.mode == "observe"
+        gone, self.accounts = self.accounts, {}
+        for name, tenant in policy.effective.items():
+            self.accounts[name] = gone.pop(name) if name in gone else Account(name, tenant)
+            self.accounts[name].settings = tenant
+        for name, settings in policy.pools.items():
+            if name not in self.pools:
+                self.pools[name] = Pool(name, settings, self.ledger, self._rng)
+            self.pools[name].settings = settings
+            self.pools[name].router.max_concurrency = settings.max_concurrency
+            self.pools[name].router.observing = self.observing
+        for pool in self.pools.values():
+            for account in gone.values():
+                pool.queue.forget(account)
+
+    @property
+    def waiting(self) -> int:
+        return sum(pool.waiting for pool in self.pools.values())
+
+    def add_replica(self, pool: str, url: str) -> Replica:
+        replica = Replica(url, Counter(f"slots:{pool}:{url}"))
+        self.pools[pool].router.add(replica)
+        return replica
+
+    def submit(
+        self, ticket: Ticket, patience: Patience, now: float, retry: Retry = Retry.NO
+    ) -> Refusal | None:
+        """Open a call, or refuse it at the door."""
+        pool = self.pools[ticket.pool]
+        pool.estimate(ticket, now)
+        self.ledger.lapse(now)
+        if retry is Retry.NO:
+            pool.sizing.offered += ticket.cost
+            self.ledger.take(ticket.account.first_attempt, now)
+        bound = self.door.open(ticket, now, budgeted=retry is Retry.EAGER and pool.congested())
+        if self.observing:
+            self._observe(ticket, patience, bound, now)
+            return None
+        if bound:
+            return self.beyond(ticket, bound, now)
+        if refusal := self._admit(ticket, patience, now):
+            self.door.close(ticket, None, now)
+        return refusal
+
+    def _observe(self, ticket: Ticket, patience: Patience, bound: Claim | None, now: float) -> None:
+        """Forward a call whatever the limits say, and note what they said."""
+        pool = self.pools[ticket.pool]
+        pool.time(ticket, patience, now)
+        ticket.would = bound.reason if bound else pool.would(ticket, self.door.room.places, now)
+        for lease in ticket.leases:
+            self.ledger.confirm(lease)
+        self._enqueue(ticket, now)
+        self.pump(pool, now)
+
+    def _admit(self, ticket: Ticket, patience: Patience, now: float) -> Refusal | None:
+        pool = self.pools[ticket.pool]
+        choice = pool.room_now(ticket, now)
+        pool.time(ticket, patience, now)
+        if isinstance(choice, Flight):
+            self.start(choice, now)
+            return None
+        pool.shortage = ticket.held_by = choice
+        pool.clock_in(now)
+        self._enqueue(ticket, now)
+        self.pump(pool, now)
+        if not ticket.waiting:
+            return None
+        at_risk = ticket.may_fall_back and now + pool.queue.wait(ticket) > ticket.due
+        if at_risk and self.fall_back(ticket, now):
+            return None
+        if wait := pool.hopeless(ticket, now):
+            refusal = self.refusal(ticket, Reason.DEADLINE, f"expected wait {wait:.2f}s, {choice}")
+        elif bound := self.door.seat(ticket, now):
+            refusal = self.beyond(ticket, bound, now)
+        else:
+            return None
+        if self.fall_back(ticket, now):
+            return None
+        self._dequeue(ticket, now)
+        return refusal
+
+    def pump(self, pool: Pool, now: float, changed: Replica | None = None) -> None:
+        """Start as many waiting calls as there is room for."""
+        while flight := pool.next_flight(now, changed):
+            pool.queue.serve(flight.ticket, now)
+            self.start(flight, now)
+
+    def start(self, flight: Flight, now: float) -> None:
+        ticket, pool = flight.ticket, self.pools[flight.ticket.pool]
+        self._dequeue(ticket, now)
+        replica = pool.router.chosen(flight)
+        replica.gate.depart(flight, now)
+        replica.health.tried(now)
+        if cap := pool.settings.max_concurrency:
+            flight.slot = self.ledger.take(Claim(replica.slots, 1, cap), now)
+            if self.observing:
+                self.ledger.confirm(flight.slot)
+        pool.sizing.started += ticket.cost
+        self.decisions.append((ticket, flight))
+
+    def output(self, flight: Flight, tokens: int, now: float) -> None:
+        pool, replica = self.where(flight)
+        first = flight.first_token is None
+        replica.gate.output(flight, tokens, now)
+        replica.health.alive_at = now
+        if first:
+            replica.health.succeeded(flight.sent, now)
+            pool.forecast.saw_first_token(flight, now - flight.sent)
+            self.pump(pool, now, replica)
+
+    def land(self, flight: Flight, landing: Landing, output: int, now: float) -> None:
+        pool, replica = self.where(flight)
+        if landing is Landing.DONE:
+            replica.gate.finished(flight, output, now)
+            replica.health.succeeded(flight.sent, now)
+            pool.forecast.saw_end(flight, now)
+        elif landing is Landing.BUSY:
+            replica.gate.refused(now)
+        elif landing is Landing.FAILED:
+            replica.health.failed(flight.sent, now, pool.settings.health.failures)
+        elif landing is Landing.UNREACHABLE:
+            replica.health.unreachable(now)
+        pool.errors.add(landing in (Landing.FAILED, Landing.UNREACHABLE))
+        replica.gate.remove(flight, now)
+        if flight.slot:
+            self.ledger.release(flight.slot)
+        self.pump(pool, now, replica)
+
+    def requeue(self, ticket: Ticket, now: float) -> None:
+        """A call whose flight came to nothing goes to the front. It needs no place: it had one."""
+        ticket.due = ticket.last_chance = ticket.opened
+        ticket.drops = False
+        self._enqueue(ticket, now)
+        self.pump(self.pools[ticket.pool], now)
+
+    def orphan(self, ticket: Ticket, now: float) -> None:
+        """Nobody is listening. A waiting call keeps its place, but is passed over."""
+        self._set_orphan(ticket, True)
+        if ticket in (queue := self.pools[ticket.pool].queue):
+            queue.remove(ticket, now)
+
+    def adopt(self, ticket: Ticket, patience: Patience, now: float) -> None:
+        self._set_orphan(ticket, False)
+        if ticket.waiting:
+            pool = self.pools[ticket.pool]
+            if ticket in pool.queue:
+                pool.queue.remove(ticket, now)
+            pool.time(ticket, patience, now)
+            pool.queue.push(ticket, now)
+            self.pump(pool, now)
+
+    def too_long(self, ticket: Ticket) -> Refusal:
+        """The refusal for an attempt whose time in the queue is up."""
+        pool = self.pools[ticket.pool]
+        if not pool.router.usable():
+            return self.refusal(ticket, Reason.NO_REPLICA, str(NO_REPLICA))
+        reason = Reason.DEADLINE if ticket.drops else Reason.MAX_WAIT
+        return self.refusal(ticket, reason, str(pool.shortage))
+
+    def displace(self, victim: Ticket, now: float) -> None:
+        self.decisions.append((victim, self.refusal(victim, Reason.DISPLACED, "the queue is full")))
+        self.close(victim, None, now)
+
+    def close(self, ticket: Ticket, used: int | None, now: float) -> None:
+        """End a call, and settle it at the tokens that it `used`: None if it is not to pay."""
+        self._dequeue(ticket, now)
+        self.door.close(ticket, used, now)
+        if ticket.charged:
+            self.pools[ticket.pool].queue.charge(ticket, (used or 0) - ticket.charged)
+
+    def where(self, flight: Flight) -> tuple[Pool, Replica]:
+        pool = self.pools[flight.ticket.pool]
+        return pool, pool.router.replicas[flight.replica]
+
+    def beyond(self, ticket: Ticket, bound: Claim, now: float) -> Refusal:
+        """The refusal for a limit that binds."""
+        detail = f"{bound.setting}={bound.limit:.0f}"
+        if bound.reason in (Reason.REQUESTS_PER_MINUTE, Reason.TOKENS_PER_MINUTE):
+            return self.refusal(ticket, bound.reason, detail, self.ledger.frees_in(bound, now))
+        if bound.reason is Reason.TENANT_CONCURRENCY:
+            turnover = self.pools[ticket.pool].forecast.typical_call / bound.limit
+            return self.refusal(ticket, bound.reason, detail, turnover)
+        return self.refusal(ticket, bound.reason, detail)
+
+    def refusal(
+        self, ticket: Ticket, reason: Reason, detail: str, seconds: float | None = None
+    ) -> Refusal:
+        """Jitter only lengthens the pause, so that a client which heeds it is never too early."""
+        if seconds is None:
+            seconds = self.pools[ticket.pool].seconds_to_drain(ticket.priority)
+        seconds = max(seconds, MIN_RETRY_AFTER)
+        pause = min(seconds + min(seconds / 2, 5.0) * self._rng.random(), MAX_RETRY_AFTER)
+        return Refusal(reason, detail, pause)
+
+    def fall_back(self, ticket: Ticket, now: float) -> bool:
+        """Move a waiting call to its pool's fallback, if it can start there at once."""
+        name = self.pools[ticket.pool].settings.fallback
+        if name is None or not ticket.may_fall_back or ticket.pinned:
+            return False
+        choice = self.pools[name].room_now(ticket, now)
+        if not isinstance(choice, Flight):
+            return False
+        self._dequeue(ticket, now)
+        ticket.pool, ticket.may_fall_back = name, False
+        self.start(choice, now)
+        return True
+
+    def _enqueue(self, ticket: Ticket, now: float) -> None:
+        pool = self.pools[ticket.pool]
+        ticket.waiting = True
+        pool.waiting += 1
+        if not ticket.orphan:
+            pool.queue.push(ticket, now)
+
+    def _dequeue(self, ticket: Ticket, now: float) -> None:
+        if ticket.waiting:
+            pool = self.pools[ticket.pool]
+            ticket.waiting = False
+            pool.waiting -= 1
+            self.door.unseat(ticket)
+            if ticket in pool.queue:
+                pool.queue.remove(ticket, now)
+
+    def _set_orphan(self, ticket: Ticket, orphan: bool) -> None:
+        seated = ticket in self.door.room
+        self.door.room.discard(ticket)
+        ticket.orphan = orphan
+        if seated:
+            self.door.room.add(ticket)

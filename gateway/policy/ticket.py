@@ -1,0 +1,88 @@
+"""A call as the policies see it: a ticket, which has one flight for each execution."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gateway.policy.account import Account, Priority
+from gateway.policy.estimates import Demand
+from gateway.policy.ledger import Lease
+
+
+class Patience(NamedTuple):
+    """What one attempt says about its client."""
+
+    timeout: float | None = None
+    attempts_left: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    number: int
+    """Unique, and rising with arrival."""
+    account: Account
+    pool: str
+    priority: Priority
+    demand: Demand
+    size: int
+    """Of its body, in bytes."""
+    opened: float
+
+    pinned: tuple[str, ...] = ()
+    """The only replicas that can serve it: they hold its stored response, or can continue it."""
+    avoid: tuple[str, ...] = ()
+    """Replicas that have failed it. They get it again only if there is no other."""
+    may_fall_back: bool = False
+
+    prompt: int = 0
+    output: int = 0
+    due: float = math.inf
+    """The latest start that is on time."""
+    last_chance: float = math.inf
+    """By when it should start to reach its client's last attempt."""
+    wait_until: float = math.inf
+    """When its newest attempt is refused, if it has not started."""
+    drops: bool = False
+    """It is refused rather than served late."""
+    unattainable: bool = False
+    """Even an idle replica would miss its first-token objective."""
+
+    orphan: bool = False
+    waiting: bool = False
+    held_by: object = None
+    """The limit that kept it waiting."""
+    would: str = ""
+    """Under `mode: observe`, what would have been done with it."""
+    overtaken: int = 0
+    """Tokens of smaller calls that went past it while it did not fit."""
+    charged: int = 0
+    """What it has cost its tenant's fair share so far."""
+    leases: list[Lease] = field(default_factory=list)
+    place: list[Lease] = field(default_factory=list)
+    """The leases that it holds only while it waits."""
+
+    @property
+    def cost(self) -> int:
+        return self.prompt + self.output + 1
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    ticket: Ticket
+    replica: str
+    sent: float
+    fresh: int
+    """Prompt tokens that the replica has not cached, and must compute."""
+    private: int
+    """Prompt tokens that it shares with no other flight, and that therefore take KV."""
+    company: int
+    """Flights that the replica already had."""
+    slot: Lease | None = None
+
+    started: float | None = None
+    """When the engine was first known to be working on it."""
+    prefilled: float = math.inf
+    """From when its prompt shows in the engine's KV figure."""
+    first_token: float | None = None
+    last_token: float = 0.0
+    tokens: int = 0

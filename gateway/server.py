@@ -1,0 +1,160 @@
+"""One gateway process: its listeners, its signals, and its orderly end."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+from aiohttp import web
+
+from gateway.api.admin import Admin
+from gateway.api.proxy import Proxy
+from gateway.config.addresses import split_listen
+from gateway.config.schema import Policy, Tls
+from gateway.core import Core
+from gateway.reload import Reloader
+from gateway.telemetry.gauges import measure
+from gateway.telemetry.samples import Samples
+from gateway.workers import Siblings
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4096
+KEEP_ALIVE = 620.0  # longer than load balancers keep theirs, so that they are the ones to close
+
+
+class Sockets(NamedTuple):
+    clients: socket.socket
+    admin: socket.socket
+
+
+def bind(policy: Policy, count: int = 1) -> list[Sockets]:
+    """Listening sockets for so many workers, among which the kernel spreads connections."""
+    both = [_listen(address, count) for address in (policy.listen, policy.admin.listen)]
+    return [Sockets(*pair) for pair in zip(*both, strict=True)]
+
+
+def _listen(address: str, count: int) -> list[socket.socket]:
+    host, port = split_listen(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        alone = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise OSError(f"cannot listen on {address}: {error.strerror}") from None
+    if count == 1:
+        return [alone]
+    with alone:  # it has shown that no other gateway has the port, which the workers now share
+        place = alone.getsockname()[:2]
+    options = {"family": family, "backlog": BACKLOG, "reuse_port": True}
+    return [socket.create_server(place, **options) for _ in range(count)]  # type: ignore[arg-type]
+
+
+class Server:
+    def __init__(self, policy: Policy, path: Path | None, siblings: Siblings | None = None) -> None:
+        self.core = Core(policy, siblings.workers if siblings else 1)
+        self.proxy = Proxy(self.core)
+        self.reloader = Reloader(path, self.core, self.configure) if path else None
+        self._siblings = siblings
+        self._tls = (_context(policy.tls), _context(policy.admin.tls))
+        self._hurry = False
+
+    def configure(self, policy: Policy) -> None:
+        """Certificates are read again too, so a reload is also how they are renewed."""
+        settings = (policy.tls, policy.admin.tls)
+        for tls in settings:
+            _context(tls)
+        self.core.configure(policy)
+        for context, tls in zip(self._tls, settings, strict=True):
+            if context and tls:
+                context.load_cert_chain(tls.cert, tls.key)
+
+    async def serve(self, sockets: Sockets) -> None:
+        """Until SIGTERM or SIGINT. A second one cuts the wait for accepted calls short."""
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_stop() -> None:
+            self._hurry = stop.is_set()
+            stop.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, on_stop)
+        loop.add_signal_handler(signal.SIGHUP, self.reloader.asked.set if self.reloader else int)
+        async with self.running(sockets):
+            await stop.wait()
+
+    @contextlib.asynccontextmanager
+    async def running(self, sockets: Sockets) -> AsyncIterator[None]:
+        core = self.core
+        await core.start()
+        admin = Admin(core, self._measure)
+        options = {"access_log": None, "logger": _quiet(), "keepalive_timeout": KEEP_ALIVE}
+        clients = web.Server(self.proxy, handler_cancellation=True, **options)  # type: ignore[arg-type]
+        runners = (
+            web.ServerRunner(clients, shutdown_timeout=1),
+            web.AppRunner(admin.application(), shutdown_timeout=1, **options),  # type: ignore[arg-type]
+        )
+        try:
+            for runner, listener, tls in zip(runners, sockets, self._tls, strict=True):
+                await runner.setup()
+                await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
+            sites = [next(iter(runner.sites)).name for runner in runners]
+            log.info("serving clients on %s and operators on %s", *sites)
+            async with asyncio.TaskGroup() as group:
+                jobs = [core.run(), *([self.reloader.run()] if self.reloader else [])]
+                if self._siblings:
+                    jobs.append(self._siblings.answer(lambda: measure(core).encode()))
+                tasks = [group.create_task(job) for job in jobs]
+                yield
+                await self._drain()
+                for task in tasks:
+                    task.cancel()
+        finally:
+            core.end_calls()
+            for runner in runners:
+                await runner.cleanup()
+            await core.close()
+
+    async def _drain(self) -> None:
+        core = self.core
+        core.switchboard.accepting = False
+        deadline = monotonic() + core.policy.timeouts.shutdown
+        if attempts := self.proxy.open[()]:
+            log.info("finishing %d open attempts; signal again to end them now", attempts)
+        while (core.busy() or self.proxy.open[()]) and monotonic() < deadline and not self._hurry:
+            await asyncio.sleep(0.02)
+
+    async def _measure(self) -> Samples:
+        samples = measure(self.core)
+        for encoded in await self._siblings.ask() if self._siblings else ():
+            samples.merge(encoded)
+        return samples
+
+
+def _context(tls: Tls | None) -> ssl.SSLContext | None:
+    if tls is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(tls.cert, tls.key, password="")
+    except ssl.SSLError:
+        raise OSError(f"{tls.cert} and {tls.key} are not a PEM certificate and its key") from None
+    return context
+
+
+def _quiet() -> logging.Logger:
+    """For aiohttp, whose errors quote the offending line of a request, which may hold a key."""
+    logger = logging.getLogger("gateway.http")
+    logger.addFilter(_without_quotation)
+    return logger
+
+
+def _without_quotation(record: logging.LogRecord) -> bool:
+    if record.exc_info and (kind := record.exc_info[0]):
+        record.msg, record.exc_info = f"{record.msg}: {kind.__name__}", None
+    return True

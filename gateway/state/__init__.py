@@ -1,0 +1,1 @@
+"""What gateways share: one small interface, in memory and on Redis."""

@@ -1,0 +1,77 @@
+"""What gateways say to each other. Times are relative, since their clocks are not shared."""
+
+from typing import Literal
+
+import msgspec
+
+from gateway.policy.reasons import Refusal
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    sender: str
+
+
+class PoolReport(msgspec.Struct, array_like=True):
+    best_waiting: tuple[int, bool]
+    waiting: int
+    replicas: dict[str, tuple[int, float]]
+    """Flights, and their tokens that the engine's KV figure does not show yet."""
+
+
+class Report(Message):
+    """To all: a gateway's load, and what has changed since its last report."""
+
+    pools: dict[str, PoolReport]
+    worst_waiting: tuple[int, bool, float] | None
+    counters: list[tuple[str, int, int]]
+    orphans: dict[str, int]
+    misses: list[tuple[str, int, float | None, int]]
+    complete: bool = False
+    """It lists every counter and orphan, in case an earlier report was lost."""
+
+
+class Join(Message):
+    """Connect an attempt of mine to a call of yours. Answered by its output, in pieces."""
+
+    line: int
+    fingerprint: str
+    key: str | None
+    retries: int | None
+    timeout: float | None
+    silence: float | None
+
+
+class Piece(Message):
+    """The next part of a call's output. A gap in the numbers means that one was lost."""
+
+    line: int
+    number: int
+    joined: tuple[str, Literal["key", "orphan", "replay"] | None] | None = None
+    """In the first: the call's id and how it was joined, if there is such a call."""
+    head: tuple[int, list[tuple[str, str]], bytes | None] | None = None
+    data: bytes = b""
+    last: bool = False
+    error: Refusal | None = None
+
+
+class HangUp(Message):
+    line: int
+
+
+class Displace(Message):
+    """Give up a place in the queue, if a waiter of yours is less deserving than this."""
+
+    question: int
+    standing: tuple[int, bool, float]
+    size: int
+    """The bytes that must be freed."""
+
+
+class Displaced(Message):
+    question: int
+    done: bool
+
+
+AnyMessage = Report | Join | Piece | HangUp | Displace | Displaced
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(AnyMessage).decode

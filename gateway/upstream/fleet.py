@@ -1,0 +1,126 @@
+"""Keeps the pools' replicas in step with the policy, with DNS and with operators' drains.
+
+A replica that is no longer wanted gets no new calls, and is forgotten only once it has none left.
+"""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+
+from gateway.config.schema import Policy
+from gateway.policy.pool import Pool
+from gateway.policy.routing import Replica
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Flight
+from gateway.state.interface import State
+from gateway.upstream import discovery
+from gateway.upstream.canary import STRIKES, Canary
+from gateway.upstream.member import Member, open_session
+from gateway.upstream.monitor import Monitor
+
+log = logging.getLogger(__name__)
+
+FIRST_LOOK = 1.0  # how long start-up waits to learn what the replicas are
+
+
+class Fleet:
+    def __init__(
+        self, scheduler: Scheduler, state: State, pump: Callable[[Pool, Replica], None]
+    ) -> None:
+        self.members: dict[tuple[str, str], Member] = {}
+        self._scheduler = scheduler
+        self._state = state
+        self._pump = pump
+        self._session = open_session()
+        self._discovery = discovery.Discovery()
+        self._monitors: dict[Member, tuple[Monitor, asyncio.Task[None]]] = {}
+        self._canaries: dict[str, Canary] = {}
+        self._authorities: dict[Path | None, ssl.SSLContext] = {}
+        self._policy: Policy | None = None
+        state.on_change.append(self._reconcile)
+
+    def member(self, flight: Flight) -> Member:
+        return self.members[flight.ticket.pool, flight.replica]
+
+    def twins(self, member: Member) -> tuple[str, ...]:
+        """The other replicas that could continue one of its streams."""
+        return tuple(
+            other.replica.url
+            for other in self._of(member.pool.name)
+            if other is not member and other.model == member.model and other.replica.in_service
+            if max(other.canary_strikes, member.canary_strikes) < STRIKES
+        )
+
+    def configure(self, policy: Policy, authorities: dict[Path | None, ssl.SSLContext]) -> None:
+        self._policy, self._authorities = policy, authorities
+        self._reconcile()
+
+    async def start(self) -> None:
+        await self._discover()
+        if looks := [asyncio.create_task(m.looked.wait()) for m, _ in self._monitors.values()]:
+            await asyncio.wait(looks, timeout=FIRST_LOOK)
+            for look in looks:
+                look.cancel()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._keep_discovering(), self._keep_checking())
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._monitors.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._session.close()
+
+    async def _keep_discovering(self) -> None:
+        while True:
+            await asyncio.sleep(discovery.INTERVAL)
+            await self._discover()
+
+    async def _discover(self) -> None:
+        pools = self._policy.pools.values() if self._policy else ()
+        await self._discovery.refresh({entry for pool in pools for entry in pool.replicas})
+        self._reconcile()
+
+    async def _keep_checking(self) -> None:
+        while True:
+            for name, pool in list(self._scheduler.pools.items()):
+                if settings := pool.settings.canary:
+                    members = [member for member in self._of(name) if not member.replica.departed]
+                    await self._canaries.setdefault(name, Canary()).check(members, settings)
+            await asyncio.sleep(1)
+
+    def _of(self, pool: str) -> list[Member]:
+        return [member for member in self.members.values() if member.pool.name == pool]
+
+    def _reconcile(self) -> None:
+        if (policy := self._policy) is None:
+            return
+        wanted = {
+            (name, url): host
+            for name, pool in policy.pools.items()
+            for url, host in self._discovery.addresses(pool.replicas).items()
+        }
+        for (name, url), host in wanted.items():
+            if (name, url) not in self.members:
+                self._add(name, url, host)
+        for place, member in list(self.members.items()):
+            replica, (monitor, task) = member.replica, self._monitors[member]
+            replica.departed = place not in wanted
+            replica.drained = replica.url in self._state.drained
+            monitor.timeouts, monitor.fleet_size = policy.timeouts, len(self.members)
+            if not replica.departed:
+                member.configure(self._authorities.get(member.pool.settings.ca), policy.timeouts)
+            elif not replica.gate.flights:
+                task.cancel()
+                member.pool.router.remove(replica)
+                del self.members[place], self._monitors[member]
+                log.info("%s has left pool %s", replica.url, member.pool.name)
+
+    def _add(self, name: str, url: str, host: str | None) -> None:
+        pool, replica = self._scheduler.pools[name], self._scheduler.add_replica(name, url)
+        member = self.members[name, url] = Member(self._session, pool, replica, host)
+        monitor = Monitor(member, lambda: self._pump(pool, replica))
+        self._monitors[member] = (monitor, asyncio.create_task(monitor.run()))

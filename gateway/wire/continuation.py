@@ -1,0 +1,151 @@
+"""Finishing on one replica a plain-text stream that another began.
+
+The new request is the old one with the text so far appended and `max_tokens` reduced. Its events
+are rewritten so that the client sees one stream: one id, one role, usage that adds up, and stop
+strings honoured even where they span the seam.
+"""
+
+from typing import Any
+
+import msgspec
+
+from gateway.wire import sse
+from gateway.wire.endpoints import Api
+from gateway.wire.request import with_fields
+
+# Fields that a continued request honours as the first one did, whatever their value.
+_HARMLESS = frozenset(
+    """model messages prompt stream stream_options max_tokens max_completion_tokens temperature
+    top_p top_k min_p stop stop_token_ids ignore_eos logit_bias user metadata store service_tier
+    prompt_cache_key safety_identifier cache_salt cache_prompt priority chat_template_kwargs
+    skip_special_tokens parallel_tool_calls continue_final_message""".split()  # noqa: SIM905
+)
+# Any other field must be unset or neutral. That rules out tools, structured output, `n`, logprobs,
+# a seed and penalties, and also whatever an engine adds tomorrow.
+_NEUTRAL: dict[str, object] = {
+    "n": 1,
+    "best_of": 1,
+    "repetition_penalty": 1,
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "min_tokens": 0,
+    "tool_choice": "none",
+    "response_format": {"type": "text"},
+}
+_DEFAULT_COMPLETION_TOKENS = 16  # the API's default for /v1/completions
+
+
+def can_continue(api: Api, body: bytes) -> bool:
+    request = msgspec.json.decode(body)
+    for name, value in request.items():
+        unset = value is None or value is False or value == []
+        if not (name in _HARMLESS or unset or (name in _NEUTRAL and value == _NEUTRAL[name])):
+            return False
+    if api is Api.COMPLETIONS:
+        return isinstance(request.get("prompt"), str)
+    messages = request.get("messages")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    # Engines disagree on whether a closing assistant message is continued or answered.
+    return isinstance(last, dict) and last.get("role") != "assistant"
+
+
+class Continuation:
+    def __init__(self, api: Api, body: bytes, first_chunk: bytes, text: str, tokens: int) -> None:
+        request = msgspec.json.decode(body)
+        first = msgspec.json.decode(first_chunk)
+        stop = request.get("stop") or []
+        self._api = api
+        self._request = request
+        self._body = body
+        self._identity = {key: first[key] for key in ("id", "created", "model") if key in first}
+        self._text = text
+        self._tokens = tokens
+        self._options = request.get("stream_options") or {}
+        self._straddling = [
+            word[cut:]
+            for word in ([stop] if isinstance(stop, str) else stop)
+            for cut in range(1, len(word))
+            if text.endswith(word[:cut])
+        ]
+        """What would complete a stop string that the text so far has begun."""
+        self._held: list[bytes] = []
+        self._held_text = ""
+        self.stopped = False
+        """The stream has ended at the seam, and the rest of the execution is not wanted."""
+
+    def request(self) -> bytes:
+        request, changes = self._request, dict[str, object]()
+        if self._api is Api.COMPLETIONS:
+            changes["prompt"] = request["prompt"] + self._text
+        else:
+            said = {"role": "assistant", "content": self._text}
+            changes["messages"] = [*request["messages"], said]
+            changes |= {"continue_final_message": True, "add_generation_prompt": False}
+        for name, left in self._tokens_left().items():
+            changes[name] = max(left, 1)
+        if self._options.get("include_usage") and self._may_stop_at_seam():
+            changes["stream_options"] = self._options | {"continuous_usage_stats": True}
+        return with_fields(self._body, **changes)
+
+    def rewrite(self, events: list[bytes]) -> list[bytes]:
+        return [out for event in events if not self.stopped for out in self._rewrite(event)]
+
+    def _tokens_left(self) -> dict[str, int]:
+        names = ("max_tokens", "max_completion_tokens")
+        limits = {n: self._request[n] for n in names if isinstance(self._request.get(n), int)}
+        if self._api is Api.COMPLETIONS and not self._request.keys() & names:
+            limits["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+        return {name: limit - self._tokens for name, limit in limits.items() if limit > 0}
+
+    def _spent(self) -> bool:
+        return any(left <= 0 for left in self._tokens_left().values())
+
+    def _may_stop_at_seam(self) -> bool:
+        return bool(self._straddling) or self._spent()
+
+    def _rewrite(self, event: bytes) -> list[bytes]:
+        data = sse.data_of(event)
+        if not data.startswith(b"{"):
+            return [event]
+        chunk: dict[str, Any] = msgspec.json.decode(data) | self._identity
+        if chunk.get("error"):
+            return [event]
+        if usage := chunk.get("usage"):
+            usage["prompt_tokens"] -= self._tokens
+            usage["completion_tokens"] += self._tokens
+            if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
+                details["cached_tokens"] = min(details["cached_tokens"], usage["prompt_tokens"])
+        if not chunk.get("choices"):
+            return [sse.encode(chunk)]
+        choice = chunk["choices"][0]
+        delta = choice.get("delta") or {}
+        delta.pop("role", None)
+        if usage and not (
+            self._options.get("continuous_usage_stats") or choice.get("finish_reason")
+        ):
+            del chunk["usage"]
+        text = choice.get("text") or delta.get("content") or ""
+        if not (text or choice.get("finish_reason") or any(delta.values())):
+            return []
+        if self._spent():
+            return self._stop(chunk, usage, "length", self._tokens)
+        self._held.append(sse.encode(chunk))
+        self._held_text += text
+        if any(self._held_text.startswith(rest) for rest in self._straddling):
+            return self._stop(chunk, usage, "stop", usage and usage["completion_tokens"])
+        self._straddling = [rest for rest in self._straddling if rest.startswith(self._held_text)]
+        if self._straddling and not choice.get("finish_reason"):
+            return []
+        events, self._held, self._held_text = self._held, [], ""
+        return events
+
+    def _stop(self, chunk: dict[str, Any], usage: Any, reason: str, output: Any) -> list[bytes]:
+        self.stopped = True
+        chunk.pop("usage", None)
+        nothing: dict[str, object] = {"delta": {}} if self._api is Api.CHAT else {"text": ""}
+        ending = [chunk | {"choices": [{"index": 0, **nothing, "finish_reason": reason}]}]
+        if usage and self._options.get("include_usage"):
+            usage |= {"completion_tokens": output, "total_tokens": usage["prompt_tokens"] + output}
+            ending.append(chunk | {"choices": [], "usage": usage})
+        return [*map(sse.encode, ending), b"data: [DONE]\n\n"]

@@ -1,0 +1,126 @@
+"""The little that the gateway needs to know of a request body. The body itself is never rebuilt."""
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from gateway.policy.estimates import Demand
+from gateway.policy.prefixes import CUTS
+from gateway.policy.reasons import Reason, Refused
+from gateway.wire.endpoints import Api
+
+MAX_CHOICES = 4096  # only a bound on the estimate: the engine has its own limit
+_ABSENT = Raw()
+_MEDIA = re.compile(rb'data"\s*:\s*"(?=[\w+/\\]{256})|;base64,')
+_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,256})\r\n')
+_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+
+
+class _Fields(msgspec.Struct, gc=False):
+    """Types are left for the engine to check, and prompts are skipped rather than decoded."""
+
+    model: Any = None
+    stream: Any = None
+    n: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
+    prompt_cache_key: Any = None
+    previous_response_id: Any = None
+    background: Any = None
+    store: Any = None
+    tools: Raw = _ABSENT
+    system: Raw = _ABSENT
+    instructions: Raw = _ABSENT
+    messages: Raw = _ABSENT
+    prompt: Raw = _ABSENT
+    input: Raw = _ABSENT
+
+
+_decode = msgspec.json.Decoder(_Fields).decode
+
+
+@dataclass(slots=True)
+class Summary:
+    demand: Demand
+    model: str | None = None
+    previous_response: str | None = None
+    stores_response: bool = False
+
+
+def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> Summary:
+    if api is Api.OPAQUE and "json" not in content_type:
+        model = _FORM_MODEL.search(body)
+        return Summary(Demand(media=bool(body), ceiling=0), model and model[1].decode("latin-1"))
+    try:
+        fields = _decode(body)
+    except msgspec.DecodeError as error:
+        raise Refused.because(Reason.INVALID_REQUEST, f"not a JSON object: {error}") from None
+    except UnicodeDecodeError:
+        raise Refused.because(Reason.INVALID_REQUEST, "the body is not UTF-8") from None
+    except RecursionError:
+        raise Refused.because(Reason.INVALID_REQUEST, "the body nests too deeply") from None
+    summary = Summary(_demand(api, fields, body, session))
+    if isinstance(fields.model, str):
+        summary.model = fields.model
+    if api is Api.RESPONSES:
+        if fields.background:
+            raise Refused.because(Reason.INVALID_REQUEST, "`background` escapes the queue")
+        summary.stores_response = fields.store is not False
+        if fields.previous_response_id is not None:
+            summary.previous_response = str(fields.previous_response_id)
+    return summary
+
+
+def with_fields(body: bytes, **changes: object) -> bytes:
+    """A body with some top-level fields replaced, and all the others as they were written."""
+    return msgspec.json.encode(msgspec.json.decode(body, type=dict[str, Raw]) | changes)
+
+
+def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Demand:
+    parts = (fields.tools, fields.system, fields.instructions, fields.messages, fields.prompt)
+    text = b"".join((*parts, fields.input)) or body  # in the order in which templates render them
+    demand = Demand(len(text), streamed=bool(fields.stream))
+    if _TOKEN_IDS.match(text):
+        demand.chars, demand.token_ids = 0, text.count(b",") + 1
+    elif len(text) > CUTS[0]:
+        _price_media(demand, text)
+    if api in (Api.POOLING, Api.OPAQUE):
+        demand.ceiling = 0
+        return demand
+    ceiling = fields.max_completion_tokens or fields.max_output_tokens or fields.max_tokens
+    if isinstance(ceiling, int) and 0 < ceiling < 2**31:
+        demand.ceiling = ceiling
+    if isinstance(fields.n, int) and fields.n > 1:
+        demand.choices = min(fields.n, MAX_CHOICES)
+    if demand.chars >= CUTS[0]:
+        demand.prefix = _prefix(text)
+    if session := session or fields.prompt_cache_key:
+        demand.session = xxh3_64_intdigest(str(session).encode(errors="replace"))
+    return demand
+
+
+def _price_media(demand: Demand, text: bytes) -> None:
+    """Count inline images and audio by the piece, not by the length of their encoding."""
+    if b"base64" not in text and b"input_audio" not in text:
+        return
+    at = 0
+    while match := _MEDIA.search(text, at):
+        at = text.index(b'"', match.end())
+        if at - match.end() >= 256:
+            demand.chars -= at - match.end()
+            demand.media += 1
+
+
+def _prefix(text: bytes) -> tuple[int, ...]:
+    digest, view, start, hashes = xxh3_64(), memoryview(text), 0, []
+    for cut in CUTS[: bisect_right(CUTS, len(text))]:
+        digest.update(view[start:cut])
+        hashes.append(digest.intdigest())
+        start = cut
+    return tuple(hashes)

@@ -1,0 +1,40 @@
+"""Server-sent events: cutting a byte stream into whole events, without changing a byte."""
+
+import re
+
+import msgspec
+
+_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
+
+
+class Splitter:
+    def __init__(self) -> None:
+        self.rest = bytearray()
+        """The beginning of an event that is not whole yet."""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes, each with its closing blank line."""
+        rest, events, start = self.rest, [], 0
+        searched = max(len(rest) - 2, 0)
+        rest += data
+        while match := _BLANK_LINE.search(rest, searched):
+            searched = match.end()
+            events.append(bytes(rest[start:searched]))
+            start = searched
+        del rest[:start]
+        return events
+
+    def finish(self) -> list[bytes]:
+        """What is left at the end, if it is harmless. Half an event is dropped, as clients do."""
+        rest = bytes(self.rest)
+        return [rest] if rest and (rest.isspace() or data_of(rest) == b"[DONE]") else []
+
+
+def data_of(event: bytes) -> bytes:
+    """An event's data. A comment has none."""
+    return b"\n".join([line[5:] for line in event.splitlines() if line[:5] == b"data:"]).strip()
+
+
+def encode(data: object, name: str | None = None) -> bytes:
+    head = f"event: {name}\n".encode() if name else b""
+    return b"%sdata: %s\n\n" % (head, msgspec.json.encode(data))
