@@ -51,7 +51,7 @@ def serve(
     policy = _load(config) if config else _from_options(replica, listen, admin_listen)
     if workers > 1 and policy.redis is None:
         _fail(
-            "--workers needs `redis.url`: without it each worker would have its own queue and limits"
+            "--workers needs `redis.url`: without it, each worker would have its own limits"
         )
     try:
         if not launch(policy, config, workers):

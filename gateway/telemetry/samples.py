@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.metrics_core import Metric
 
 from gateway.telemetry.families import FAMILIES, Family
@@ -45,10 +45,7 @@ class Samples(defaultdict[Family, defaultdict[Labels, float]]):
 
     def render(self) -> bytes:
         """In Prometheus's text format."""
-        registry = CollectorRegistry(auto_describe=False)
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        return generate_latest(registry)
+        return generate_latest(self) + generate_latest(PROCESS_COLLECTOR)
 
     def collect(self) -> Iterator[Metric]:
         for family in FAMILIES.values():
