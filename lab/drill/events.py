@@ -1,6 +1,7 @@
 """Things that happen to the fleet during a drill: faults, and an operator's routine work."""
 
 import asyncio
+from contextlib import suppress
 from itertools import count, takewhile
 from random import Random
 from time import monotonic
@@ -22,6 +23,7 @@ class Director:
         self._stage, self._watch, self._seed = stage, watch, seed
         self._locks = {replica: asyncio.Lock() for replica in stage.replicas}
         self._gateways = asyncio.Lock()
+        self.curtain = asyncio.Event()  # once set, what has begun is finished and no more begins
         self.log: list[tuple[float, str]] = []
 
     async def play(self, events: list[Event], duration: float) -> None:
@@ -31,7 +33,10 @@ class Director:
         rng = Random(f"{self._seed}/{number}")
         again = count(event.at + event.every, event.every) if event.every else ()
         for at in (event.at, *takewhile(lambda at: at < duration, again)):
-            await asyncio.sleep(max(0, self._watch.start + at - monotonic()))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.curtain.wait(), self._watch.start + at - monotonic())
+            if self.curtain.is_set():
+                return
             replicas = self._stage.replicas
             chosen = replicas if event.replica is None else [replicas[event.replica]]
             match event.do:

@@ -28,6 +28,7 @@ class Observations:
     events: list[tuple[float, str]]
     front_cpu: float
     dead: list[str]  # gateways or peers that had exited, or did not answer, at the end
+    left_over: dict[str, float]  # gauges that did not return to zero
 
 
 async def run(
@@ -43,6 +44,8 @@ async def run(
     def done(record: Record) -> None:
         records.append(record)
         progress(record)
+        if len(records) == len(plan.calls):
+            director.curtain.set()
 
     async with Processes(folder) as processes:
         if isinstance(arm, Target):
@@ -64,9 +67,9 @@ async def run(
             sampling.cancel()
             gc.unfreeze()
         deadline = monotonic() + scenario.settle
-        while (await watch.sample()).busy and monotonic() < deadline:
+        while (left_over := await watch.left_over()) and monotonic() < deadline:
             await asyncio.sleep(0.25)
         dead = {child.name for child in stage.fronts if not child.alive} | set(watch.silent)
     return Observations(
-        records, watch.samples, watch.totals, director.log, watch.front_cpu, sorted(dead)
+        records, watch.samples, watch.totals, director.log, watch.front_cpu, sorted(dead), left_over
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -14,6 +14,11 @@ from lab.drill.stage import Stage
 from lab.fleet.processes import Processes
 from lab.tasks import together
 
+IDLE_AT_ZERO = tuple(
+    f"tidegate_{name}"
+    for name in ("queued", "queued_bytes", "running", "orphans", "open_attempts", "upload_bytes")
+)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -21,23 +26,16 @@ class Sample:
     engine_waiting: float
     engine_running: float
     gateway_queued: float
-    gateway_running: float
     front_rss: int  # bytes, over all gateways or the peer
-
-    @property
-    def busy(self) -> float:
-        return (
-            self.engine_waiting + self.engine_running + self.gateway_queued + self.gateway_running
-        )
 
 
 def read_metrics(page: bytes) -> dict[str, float]:
-    """An engine's metrics by vLLM's names less the prefix, which TinyGPT shares; labels summed."""
+    """Labels are summed. An engine's prefix is dropped: TinyGPT's names are otherwise vLLM's."""
     values: dict[str, float] = defaultdict(float)
     with suppress(ValueError):
         for family in text_string_to_metric_families(page.decode()):
             for sample in family.samples:
-                values[sample.name.partition(":")[2]] += sample.value
+                values[sample.name.rpartition(":")[2]] += sample.value
     return dict(values)
 
 
@@ -73,13 +71,21 @@ class Watch:
             at,
             engine_waiting=sum(engine.get("num_requests_waiting", 0) for engine in engines),
             engine_running=sum(engine.get("num_requests_running", 0) for engine in engines),
-            # Each gateway reports the figures of the whole fleet.
-            gateway_queued=max((status["queued"] for status in statuses), default=0),
-            gateway_running=max((status["running"] for status in statuses), default=0),
+            gateway_queued=sum(status["queued"] for status in statuses),
             front_rss=sum(self._weigh(child.process.pid) for child in self._stage.fronts),
         )
         self.samples.append(sample)
         return sample
+
+    async def left_over(self) -> dict[str, float]:
+        """Take a sample, and name the gauges that an idle fleet would have at zero."""
+        sample = await self.sample()
+        gauges = Counter({"engines": round(sample.engine_waiting + sample.engine_running)})
+        for gateway in self._stage.gateways:
+            if page := await self._get(f"{gateway.admin_url}/metrics", None):
+                metrics = read_metrics(page)
+                gauges.update({name: round(metrics.get(name, 0)) for name in IDLE_AT_ZERO})
+        return dict(+gauges)
 
     async def scrape(self, url: str, patience: float | None = None) -> dict[str, float]:
         metrics = read_metrics(await self._get(f"{url}/metrics", patience) or b"")

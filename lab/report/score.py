@@ -70,7 +70,7 @@ class Score:
     wasted: float | None
     preemptions: float | None
     prefix_hit_rate: float | None
-    left_over: float  # calls that engines or gateways still reported at the end
+    left_over: dict[str, float]  # gauges that did not return to zero
     front_cpu: float
     generator_lag: Spread
     warnings: list[str]
@@ -205,7 +205,7 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
         wasted=wasted(records, counters),
         preemptions=counters.get("num_preemptions_total"),
         prefix_hit_rate=counters.get("prefix_cache_hits_total", 0) / queries if queries else None,
-        left_over=seen.samples[-1].busy,
+        left_over=seen.left_over,
         front_cpu=seen.front_cpu,
         generator_lag=lag,
         warnings=warnings,

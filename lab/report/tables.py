@@ -107,7 +107,7 @@ _WORK: list[Column[Score]] = [
     Column("executions /call", lambda run: run.executions_per_call, ".2f"),
     Column("preemptions", lambda run: run.preemptions),
     Column("prefix hits", lambda run: run.prefix_hit_rate, ".1%"),
-    Column("left at end", lambda run: run.left_over),
+    Column("gauges not back at 0", lambda run: len(run.left_over)),
     Column("proxy CPU s", lambda run: run.front_cpu or None, ".1f"),
     Column("proxy peak MiB", lambda run: max(s.front_rss for s in run.samples) / 2**20 or None),
     Column("MiB gained in second half", _growth, "+.1f"),

@@ -27,3 +27,6 @@ events:
   - {at: 9s, every: 19s, do: stall_metrics, lasts: 3s}
 arms:
   tidegate: {via: tidegate}
+  # Keyed answers are kept for ten minutes, longer than this drill, so above they add up. With a
+  # short replay, any memory that keeps growing is a leak.
+  short-replay: {via: tidegate, policy: {defaults: {coalesce: {replay: 10s}}}}

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from gateway.telemetry.families import FAMILIES
+from lab.drill.watch import IDLE_AT_ZERO
 from tests.lab.commands import drill
 
 needs_redis = pytest.mark.skipif(
@@ -12,16 +14,26 @@ needs_redis = pytest.mark.skipif(
 )
 
 
+def test_the_gauges_that_are_checked_exist():
+    assert set(IDLE_AT_ZERO) <= FAMILIES.keys()
+
+
 def test_chaos_gives_no_wrong_or_cut_reply_and_leaves_nothing(tmp_path):
     brief = ["--set", "arms.tidegate.policy.defaults.coalesce.grace=1s", "--set", "settle=1m"]
-    run = drill(tmp_path, "chaos", "--length=0.0125", "--set", "phases.0.calls=40000", *brief)[
-        "tidegate"
-    ]
-    assert {what for _, what in run["events"]} == {"kill", "reload", "cut", "hang"}
+    run = drill(
+        tmp_path,
+        "chaos",
+        "--arm=tidegate",
+        "--length=0.0125",
+        "--set",
+        "phases.0.calls=40000",
+        *brief,
+    )["tidegate"]
+    assert {what for _, what in run["events"]} >= {"kill", "reload", "cut", "hang"}
     assert run["failed_attempts"]["disconnected"] > 0
     assert not run["failed_attempts"].keys() & {"wrong", "cut"}
     assert run["total"]["delivered"] > run["total"]["calls"] / 2
-    assert run["left_over"] == 0
+    assert run["left_over"] == {}
 
 
 def test_a_rolling_upgrade_loses_no_call(tmp_path):

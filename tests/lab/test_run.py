@@ -49,8 +49,19 @@ def test_light_load_is_all_delivered_with_no_waste(arm, tmp_path):
         pytest.skip(f"{arm['via']} is not installed")
     run = drill(tmp_path, LIGHT + f"arms: {{x: {arm}}}")["x"]
     assert run["outcomes"] == {"delivered": 20}
-    assert (run["wasted"], run["executions_per_call"], run["left_over"]) == (0, 1, 0)
+    assert (run["wasted"], run["executions_per_call"], run["left_over"]) == (0, 1, {})
     assert run["tenants"].keys() == {"a", "b"}
+
+
+def test_work_that_is_left_behind_is_reported(tmp_path):
+    hung = """
+    fleet: {replicas: 1, engine: {abort_on_disconnect: false, step_ms: 1000}}
+    settle: 0s
+    client: {timeout: 500ms, attempts: 1}
+    shapes: {call: {prompt: 50, output: 1000}}
+    phases: [{name: p, calls: 3}]
+    """
+    assert drill(tmp_path, hung, "--arm=direct")["direct"]["left_over"] == {"engines": 3}
 
 
 def test_a_killed_replica_loses_the_calls_sent_to_it(tmp_path):

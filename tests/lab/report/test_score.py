@@ -23,7 +23,7 @@ def delivered(latency, first_token=None, call=CALL, **more):
 
 
 def scored(records, **counters):
-    seen = Observations(records, [Sample(0, 0, 0, 0, 0, 0)], counters, [], 0, [])
+    seen = Observations(records, [Sample(0, 0, 0, 0, 0)], counters, [], 0, [], {})
     return score("arm", 1, SCENARIO, Plan([], [("p", 0, 10)]), seen)
 
 
