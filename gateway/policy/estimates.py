@@ -1,5 +1,7 @@
 """How many tokens a request will take, learned from the replies to earlier ones."""
 
+from bisect import bisect_right, insort
+from collections import deque
 from dataclasses import dataclass
 
 from gateway.policy.averages import Average
@@ -7,6 +9,7 @@ from gateway.policy.averages import Average
 MEDIA_TOKENS = 1000  # an image or a clip is of this order, however long its encoding
 FIRST_GUESS_CHARS_PER_TOKEN = 4.0  # English under the usual tokenizers
 FIRST_GUESS_OUTPUT = 256
+OUTPUTS_KEPT = 128
 
 
 @dataclass(slots=True)
@@ -31,7 +34,9 @@ class Lengths:
     def __init__(self) -> None:
         self._chars = Average(32)
         self._tokens = Average(32)
-        self._output = Average(64)
+        self._output = Average(OUTPUTS_KEPT // 2)
+        self._recent: deque[float] = deque()
+        self._sorted: list[float] = []
 
     @property
     def calibrated(self) -> bool:
@@ -44,17 +49,30 @@ class Lengths:
         return round(demand.chars / ratio) + demand.media * MEDIA_TOKENS + demand.token_ids
 
     def output(self, demand: Demand) -> int:
-        """On the long side of typical: running out of KV costs more than leaving some free."""
-        typical: float = FIRST_GUESS_OUTPUT
-        if self._output.count:
-            typical = self._output.mean + self._output.deviation
-        if demand.ceiling is not None:
-            typical = min(typical, demand.ceiling)
-        return round(typical) * demand.choices
+        typical = self._output.mean if self._recent else FIRST_GUESS_OUTPUT
+        return round(_capped(typical, demand))
+
+    def remaining(self, demand: Demand, generated: float, quantile: float) -> float:
+        """Tokens to come: a `quantile` of the recent outputs that were longer than this one is."""
+        each, outputs = generated / demand.choices, self._sorted
+        shorter = bisect_right(outputs, each)
+        if shorter < len(outputs):
+            total = outputs[shorter + int(quantile * (len(outputs) - shorter))]
+        else:  # lengths have a long tail
+            total = max(each * (1 + quantile), 0 if outputs else FIRST_GUESS_OUTPUT)
+        return max(_capped(total, demand) - generated, 0.0)
 
     def learn(self, demand: Demand, prompt: int | None, output: int | None) -> None:
         if prompt and demand.chars and not (demand.media or demand.token_ids):
             self._chars.add(demand.chars)
             self._tokens.add(prompt)
         if output:
-            self._output.add(output / demand.choices)
+            self._output.add(each := output / demand.choices)
+            self._recent.append(each)
+            insort(self._sorted, each)
+            if len(self._recent) > OUTPUTS_KEPT:
+                del self._sorted[bisect_right(self._sorted, self._recent.popleft()) - 1]
+
+
+def _capped(output: float, demand: Demand) -> float:
+    return (output if demand.ceiling is None else min(output, demand.ceiling)) * demand.choices

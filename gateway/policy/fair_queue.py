@@ -8,6 +8,7 @@ is its client's last attempt. A tenant with a reserve goes first whenever it has
 Orphans are not in here: they block nobody. Every operation is O(log n).
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -16,6 +17,9 @@ from sortedcontainers import SortedList
 from gateway.policy.account import Account, Priority
 from gateway.policy.averages import Rate
 from gateway.policy.ticket import Ticket
+
+CREDIT = 4  # calls' worth of its share that a tenant can be owed
+MAX_WANTING = 5.0
 
 Entry = tuple[float, int, Ticket]
 
@@ -32,6 +36,7 @@ class Lane:
     weight: float = 1.0
     start: float = 0.0
     """Its next call's start, in its class's virtual time."""
+    wanting_until: float = 0.0
     reserved_at: float = 0.0
     """The pool's total of served tokens at which its reserve is next due."""
 
@@ -63,7 +68,7 @@ class Class:
 
     def seconds_to_serve(self, calls: float, tokens: float) -> float:
         """At the measured drain rate. It errs on the short side, since it is grounds to refuse."""
-        if not calls:
+        if calls <= 0 or tokens <= 0:
             return 0.0
         seconds = self._call_rate.seconds + self._busy
         by_calls = calls / (self._call_rate.amount + 1)
@@ -91,7 +96,9 @@ class FairQueue:
         group.observe(now)
         if not lane.by_deadline:
             lane.weight = ticket.account.settings.weight
-            lane.start = max(lane.start, group.time)
+            # A tenant whose calls are being turned away is not idle, although its lane is empty.
+            owed = CREDIT * ticket.cost / lane.weight if now < lane.wanting_until else 0.0
+            lane.start = max(lane.start, group.time - owed)
             lane.reserved_at = max(lane.reserved_at, self._served)
             self._activate(group, lane)
         self._deadlines[ticket] = deadline = ticket.due if ticket.due >= now else ticket.last_chance
@@ -101,8 +108,10 @@ class FairQueue:
         group.tokens += ticket.cost
         group.calls += 1
 
-    def remove(self, ticket: Ticket, now: float) -> None:
+    def remove(self, ticket: Ticket, now: float, *, served: bool = False) -> None:
         group, lane = self._lane(ticket)
+        if not served:
+            lane.wanting_until = now + CREDIT * min(ticket.wait_until - ticket.opened, MAX_WANTING)
         group.observe(now)
         lane.by_deadline.remove((self._deadlines.pop(ticket), ticket.number, ticket))
         lane.by_cost.remove((ticket.cost, ticket.number, ticket))
@@ -135,14 +144,17 @@ class FairQueue:
             for _, _, lane in group.turns[:2]:
                 yield lane.by_cost[0][2]
 
+    def behind(self, head: Ticket, count: int) -> list[Ticket]:
+        return [entry[2] for entry in self._lane(head)[1].by_deadline[1 : count + 1]]
+
     def serve(self, ticket: Ticket, now: float) -> None:
         """Take a call out to start it, and charge its tenant the estimate."""
         group = self.classes[ticket.priority]
         group.time = max(group.time, group.turns[0][0])
-        self.remove(ticket, now)
+        self.remove(ticket, now, served=True)
         group.served(ticket)
-        self._served += ticket.cost
-        self.charge(ticket, ticket.cost)
+        self._served += (tokens := ticket.prompt + ticket.output + 1)
+        self.charge(ticket, tokens)
 
     def charge(self, ticket: Ticket, tokens: int) -> None:
         """Add to what a call has cost. A refund is negative."""
@@ -156,12 +168,16 @@ class FairQueue:
         if lane.by_deadline:
             self._activate(group, lane)
 
-    def wait(self, ticket: Ticket) -> float:
-        """Seconds until the calls ahead of a newcomer have been served, given its fair share."""
+    def wait(self, ticket: Ticket, deadline: float) -> float:
+        """Seconds to serve its tenant's other calls up to a deadline, given its fair share."""
         group, lane = self._lane(ticket)
-        factor = group.weight / lane.weight
-        calls = min(group.calls, len(lane.by_deadline) * factor) - 1
-        return group.seconds_to_serve(calls, min(group.tokens, lane.tokens * factor) - ticket.cost)
+        ahead = lane.by_deadline.bisect_left((deadline, math.inf))  # type: ignore[arg-type]
+        share = ahead / len(lane.by_deadline) * group.weight / lane.weight
+        calls = min(group.calls, len(lane.by_deadline) * share) - 1
+        return group.seconds_to_serve(calls, min(group.tokens, lane.tokens * share) - ticket.cost)
+
+    def last_of(self, ticket: Ticket) -> Ticket:
+        return self._lane(ticket)[1].by_deadline[-1][2]
 
     def forget(self, account: Account) -> None:
         for group in self.classes:

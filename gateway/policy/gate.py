@@ -89,7 +89,8 @@ class Gate:
             fresh = round(fresh * (1 - self.cache.cached(ticket.demand)))
             if self.load.prefix_hits:  # only an engine that has shown a prefix cache shares KV
                 private = round(private * (1 - self.cache.in_use(ticket.demand)))
-        return Flight(ticket, replica, now, fresh, private, len(self.flights))
+        guessed = not ticket.lengths.calibrated
+        return Flight(ticket, replica, now, fresh, private, len(self.flights), guessed)
 
     def shortage(self, flight: Flight, headroom: float, now: float) -> Shortage | None:
         """What the replica lacks, if it must keep room for a better call of `headroom` tokens."""
@@ -116,7 +117,7 @@ class Gate:
         if self.calls + 0.5 > seats * (0.9 if headroom else 1):
             return Shortage("learned_concurrency", seats)
         # A call leaves headroom up to its own size: small ones are soon out of the way.
-        need = flight.private + ticket.output
+        need = self.memory.prompt(flight) + ticket.output
         kv = self.memory.projected(need + min(headroom, need) + self.elsewhere.unreported)
         return Shortage("kv_projected", kv, of_size=True) if kv > self.memory.ceiling else None
 

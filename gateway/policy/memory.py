@@ -1,8 +1,9 @@
 """Whether a call fits in a replica's KV cache, now and until the calls in flight have finished.
 
-The projection is the engine's last figure, plus what was sent and does not show in it yet, less
-what has finished since, plus the growth to come. Growth is taken at its peak rather than summed,
-since calls that finish early free room for the others (as in LightLLM's past-future scheduler).
+The projection is the engine's last figure, plus what was sent and does not show in it yet, plus
+the growth to come. Each call is given a length from the recent outputs that were longer than it is
+now, and growth is taken at its peak rather than summed, since calls that finish early make room for
+the others (as in LightLLM's past-future scheduler).
 """
 
 from collections.abc import Collection
@@ -11,10 +12,11 @@ from gateway.policy.averages import Average
 from gateway.policy.load import Load
 from gateway.policy.ticket import Flight
 
-CEILING = 0.96  # blocks are rounded up, and every figure here is an estimate
+CEILING = 0.98  # blocks are rounded up, and every figure here is an estimate
 CAUTION_PER_PREEMPTION = 0.02
 MAX_CAUTION = 0.3
 MAX_UNDERESTIMATE = 4.0  # a token is at least a byte, and the first guess is four
+_GOLDEN = 0.618033988749895  # its multiples spread evenly over 0 to 1
 
 
 class Memory:
@@ -22,31 +24,40 @@ class Memory:
         self._flights = flights
         self._load = Load()
         self._asked = 0.0
-        self._observed = Average(16)  # of the cache's share that one estimated token takes
+        self._share = Average(16)  # of the cache that one token takes, if the engine does not say
+        self._underestimate = Average(16)  # of prompts whose size is only guessed
         self._caution = 0.0
-        self._ahead = 0.0  # tokens to come beyond the engine's figure
+        self._growth = 0.0
         self.unreported = 0.0
-        """Tokens that were sent and do not show in the engine's figure: for other gateways."""
+        """Tokens that were sent and do not show in the engine's figure yet."""
 
     @property
     def ceiling(self) -> float:
         return CEILING - self._caution
 
+    def prompt(self, flight: Flight) -> float:
+        """The KV that its prompt takes. The engine's figure corrects what no reply has."""
+        if not (flight.guessed and self._load.kv_capacity):
+            return flight.private
+        return flight.private * (self._underestimate.mean or MAX_UNDERESTIMATE)
+
     def projected(self, more: float = 0.0) -> float:
         """The share of the cache in use at the coming peak, with `more` tokens."""
-        if self._load.kv_usage is None:
+        usage, capacity = self._load.kv_usage, self._load.kv_capacity
+        if usage is None:
             return 0.0
-        return self._load.kv_usage + (self._ahead + more) * self._per_token()
+        tokens = self.unreported + self._growth + more
+        return usage + (tokens / capacity if capacity else tokens * self._share.mean)
 
     def add(self, flight: Flight) -> None:
-        self._ahead += flight.private + flight.ticket.output
-        self.unreported += flight.private
+        self.unreported += self.prompt(flight)
+        self._growth += flight.ticket.output
 
     def remove(self, flight: Flight) -> None:
+        """What a reported flight frees is already allowed for in the peak."""
         if flight.sent > self._asked:
-            self._ahead -= flight.ticket.output
-        if not flight.ticket.demand.prefix or flight.sent > self._asked:
-            self._ahead -= flight.private  # a long prompt may live on in calls that share it
+            self.unreported = max(self.unreported - self.prompt(flight), 0.0)
+            self._growth = max(self._growth - flight.ticket.output, 0.0)
         self._caution *= 0.98
 
     def report(self, load: Load, computed: float, pace: float, asked: float) -> None:
@@ -54,29 +65,31 @@ class Memory:
         if (load.preemptions or 0) > (self._load.preemptions or 0) and self._asked:
             self._caution = min(self._caution + CAUTION_PER_PREEMPTION, MAX_CAUTION)
         self._load, self._asked = load, asked
+        self.unreported = self._growth = 0.0
         if load.kv_usage is None:
-            self.unreported = 0.0
             return
-        shown, unreported = 0.0, 0.0
+        known = guessed = pending = 0.0
         futures = []
         for flight in self._flights:
-            generated = _generated(flight, pace, asked)
-            if flight.prefilled <= asked:
-                shown += flight.private + generated
+            ticket, generated = flight.ticket, _generated(flight, pace, asked)
+            if flight.prefilled > asked:
+                pending += flight.private
+                self.unreported += self.prompt(flight)
+            elif flight.guessed:
+                known, guessed = known + generated, guessed + flight.private
             else:
-                unreported += flight.private
-            futures.append((_remaining(flight, generated), flight.private + generated))
-        if load.kv_usage > 0.02 and shown > 2 * unreported:
-            self._observed.add(load.kv_usage / (shown + computed))
-        self.unreported = max(unreported - computed, 0.0)
-        self._ahead = self.unreported + _peak_growth(futures)
-
-    def _per_token(self) -> float:
-        """What the engine states, corrected by what it shows: replies may report no usage."""
-        if not self._load.kv_capacity:
-            return self._observed.mean
-        stated = 1 / self._load.kv_capacity
-        return min(max(self._observed.mean, stated), MAX_UNDERESTIMATE * stated)
+                known += flight.private + generated
+            quantile = ticket.number * _GOLDEN % 1
+            remaining = ticket.lengths.remaining(ticket.demand, generated, quantile)
+            futures.append((remaining, self.prompt(flight) + generated))
+        self.unreported = max(self.unreported - computed, 0.0)
+        self._growth = _peak_growth(futures)
+        if not load.kv_capacity:
+            if load.kv_usage and known + guessed > pending:
+                self._share.add(load.kv_usage / (known + guessed + computed))
+        elif guessed > pending:
+            factor = (load.kv_usage * load.kv_capacity - known) / (guessed + computed)
+            self._underestimate.add(min(max(factor, 1.0), MAX_UNDERESTIMATE))
 
 
 def _generated(flight: Flight, pace: float, now: float) -> float:
@@ -86,15 +99,6 @@ def _generated(flight: Flight, pace: float, now: float) -> float:
         return flight.tokens
     steps = (now - flight.prefilled) / pace
     return (steps if demand.ceiling is None else min(steps, demand.ceiling)) * demand.choices
-
-
-def _remaining(flight: Flight, generated: float) -> float:
-    """Lengths have a long tail: a call that has outlived its estimate has a good way to go."""
-    demand = flight.ticket.demand
-    remaining = max(flight.ticket.output - generated, generated / 2)
-    if demand.ceiling is None:
-        return remaining
-    return min(remaining, max(demand.ceiling * demand.choices - generated, 0))
 
 
 def _peak_growth(futures: list[tuple[float, float]]) -> float:

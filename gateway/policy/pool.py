@@ -7,9 +7,10 @@ from typing import NamedTuple
 from gateway.config.schema import Pool as PoolSettings
 from gateway.policy.account import Priority
 from gateway.policy.averages import Average, Peak
+from gateway.policy.backlog import FIRST_GUESS_RATE
 from gateway.policy.deadlines import Forecast, set_deadlines
 from gateway.policy.fair_queue import FairQueue
-from gateway.policy.gate import Shortage
+from gateway.policy.gate import HORIZON, Shortage
 from gateway.policy.health import State
 from gateway.policy.ledger import Ledger
 from gateway.policy.reasons import Reason
@@ -21,6 +22,7 @@ OVERTAKE = 4  # a call may pass one that does not fit if it is this many times s
 EVIDENCE = (
     8  # calls served from the queue, before its drain rate is grounds to refuse a patient one
 )
+NEIGHBOURS = 8
 NOBODY = (len(Priority), False)
 
 Rank = tuple[int, bool]
@@ -54,12 +56,13 @@ class Pool:
         """Of the calls that wait for this pool on other gateways."""
         self.shortage: Shortage = NO_REPLICA
         """What last kept the head of the queue waiting."""
+        self._overtaken = 0  # tokens that went past large calls since one of those last started
         self._blocked: Ticket | None = None
         self._largest = [Peak() for _ in Priority]
 
     def estimate(self, ticket: Ticket, now: float) -> None:
-        lengths = ticket.account.lengths[self.name]
-        ticket.prompt, ticket.output = lengths.prompt(ticket.demand), lengths.output(ticket.demand)
+        ticket.estimate()
+        ticket.cost = ticket.prompt + ticket.output + 1
         self._largest[ticket.priority].add(ticket.cost, now, self._memory)
 
     def time(self, ticket: Ticket, patience: Patience, now: float) -> None:
@@ -76,7 +79,8 @@ class Pool:
             return self.shortage
         if self.best_elsewhere < (ticket.priority, False) and not self.router.observing:
             return _YIELDING
-        return self.router.choose(ticket, self.headroom(ticket.priority, now), now)
+        choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now)
+        return _CACHED if isinstance(choice, Flight) and self._worth_a_wait(choice, now) else choice
 
     def next_flight(self, now: float, changed: Replica | None = None) -> Flight | None:
         """The next waiting call that can start. If room has `changed` on one replica, say which."""
@@ -87,21 +91,48 @@ class Pool:
         choice: Flight | Shortage = _YIELDING
         if self.best_elsewhere >= _rank(head, reserved, now):
             headroom = 0.0 if reserved else self.headroom(head.priority, now)
+            head.estimate()
             choice = self.router.choose(head, headroom, now, only)
         if isinstance(choice, Flight):
-            return choice
+            if head.too_large:
+                self._overtaken = 0
+            if not self.router.forgone(choice):
+                return choice
+            if neighbour := self._neighbour_at_home(head, now):
+                return neighbour
+            if not self._worth_a_wait(choice, now):
+                return choice
+            choice = _CACHED
         self._blocked = head
         self.shortage = head.held_by = choice
+        head.too_large |= choice.of_size
         return self._overtaker(head, now, only) if choice.of_size or head.pinned else None
+
+    def _worth_a_wait(self, flight: Flight, now: float) -> bool:
+        """Whether to wait a moment for the replica that has the prompt, rather than compute it."""
+        ticket, seconds = flight.ticket, self.router.forgone(flight) / FIRST_GUESS_RATE
+        return now - ticket.opened < min(seconds, 2 * HORIZON, (ticket.due - ticket.opened) / 2)
+
+    def _neighbour_at_home(self, head: Ticket, now: float) -> Flight | None:
+        """One of the same tenant's next few calls that can start where its prompt is cached."""
+        if head.overtaken < NEIGHBOURS * head.cost:
+            for ticket in self.queue.behind(head, NEIGHBOURS):
+                ticket.estimate()
+                choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now)
+                if isinstance(choice, Flight) and not self.router.forgone(choice):
+                    head.overtaken += ticket.cost
+                    return choice
+        return None
 
     def _overtaker(self, head: Ticket, now: float, only: Replica | None) -> Flight | None:
         """Small calls use the room that a large one cannot, until they add up to half of it."""
         for ticket in self.queue.cheapest():
-            small = ticket.cost * OVERTAKE <= head.cost and head.overtaken < head.cost / 2
+            small = ticket.cost * OVERTAKE <= head.cost and self._overtaken < head.cost / 2
             if ticket is not head and (small or head.pinned):
+                ticket.estimate()
                 choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now, only)
                 if isinstance(choice, Flight):
-                    head.overtaken += ticket.cost
+                    self._overtaken += ticket.cost
                     return choice
         return None
 
@@ -132,8 +163,12 @@ class Pool:
             return None
         if not ticket.drops and self.queue.classes[ticket.priority].drained < EVIDENCE:
             return None
-        wait = self.queue.wait(ticket)
-        return wait if now + wait > max(ticket.last_chance, ticket.wait_until) else None
+        # Neither its own last chance may be at risk, nor, because of it, that of the last in line.
+        for last in (ticket, self.queue.last_of(ticket)):
+            wait = self.queue.wait(ticket, last.last_chance)
+            if now + wait > max(last.last_chance, last.wait_until):
+                return wait
+        return None
 
     def seconds_to_drain(self, priority: Priority) -> float:
         group = self.queue.classes[priority]
@@ -176,6 +211,7 @@ class Pool:
         return max((peak.value(now, self._memory) for peak in self._largest[:priority]), default=0)
 
 
+_CACHED = Shortage("replica_with_its_prefix_is_full", 1)
 _YIELDING = Shortage("better_call_on_another_gateway", 1)
 
 

@@ -74,6 +74,18 @@ class Router:
         home = self._home(ticket)
         return home.gate.cache.cached(ticket.demand) if home else 0.0
 
+    def forgone(self, flight: Flight) -> float:
+        """Prompt tokens that its home has cached and this replica has not.
+
+        None count if its home is out of service, or so much busier that it is a hot spot.
+        """
+        ticket, home = flight.ticket, self._home(flight.ticket)
+        if home is None or home.url == flight.replica or home.health.state is not State.UP:
+            return 0.0
+        if not home.in_service or home.gate.calls > 2 * self.replicas[flight.replica].gate.calls:
+            return 0.0
+        return max(flight.fresh - home.gate.plan(ticket, home.url, flight.sent).fresh, 0.0)
+
     def choose(
         self, ticket: Ticket, headroom: float, now: float, only: Replica | None = None
     ) -> Flight | Shortage:
@@ -132,5 +144,7 @@ class Router:
 
 def _score(replica: Replica, flight: Flight) -> float:
     ticket, gate = flight.ticket, replica.gate
-    work = max((flight.fresh + ticket.output + 1) / ticket.cost, 1 / MAX_AFFINITY)
+    work = max(
+        1 - (ticket.prompt - flight.fresh) / (ticket.prompt + ticket.output + 1), 1 / MAX_AFFINITY
+    )
     return (gate.calls + 1) * work / (1 - min(gate.load.kv_usage or 0, 0.9))

@@ -124,7 +124,7 @@ class Scheduler:
         self.pump(pool, now)
         if not ticket.waiting:
             return None
-        at_risk = ticket.may_fall_back and now + pool.queue.wait(ticket) > ticket.due
+        at_risk = ticket.may_fall_back and now + pool.queue.wait(ticket, ticket.due) > ticket.due
         if at_risk and self.fall_back(ticket, now):
             return None
         if wait := pool.hopeless(ticket, now):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.policy.account import Account, Priority
-from gateway.policy.estimates import Demand
+from gateway.policy.estimates import Demand, Lengths
 from gateway.policy.ledger import Lease
 
 
@@ -36,6 +36,8 @@ class Ticket:
 
     prompt: int = 0
     output: int = 0
+    cost: int = 0
+    """Both together, as estimated on arrival: what it weighs in the queue."""
     due: float = math.inf
     """The latest start that is on time."""
     last_chance: float = math.inf
@@ -54,7 +56,9 @@ class Ticket:
     would: str = ""
     """Under `mode: observe`, what would have been done with it."""
     overtaken: int = 0
-    """Tokens of smaller calls that went past it while it did not fit."""
+    """Tokens of calls that went past it, to where their prompts were cached."""
+    too_large: bool = False
+    """It has been at the head of the queue, and not fitted."""
     charged: int = 0
     """What it has cost its tenant's fair share so far."""
     leases: list[Lease] = field(default_factory=list)
@@ -62,8 +66,13 @@ class Ticket:
     """The leases that it holds only while it waits."""
 
     @property
-    def cost(self) -> int:
-        return self.prompt + self.output + 1
+    def lengths(self) -> Lengths:
+        return self.account.lengths[self.pool]
+
+    def estimate(self) -> None:
+        """Again before it starts, since replies may have taught more while it waited."""
+        lengths = self.lengths
+        self.prompt, self.output = lengths.prompt(self.demand), lengths.output(self.demand)
 
 
 @dataclass(slots=True, eq=False)
@@ -77,6 +86,8 @@ class Flight:
     """Prompt tokens that it shares with no other flight, and that therefore take KV."""
     company: int
     """Flights that the replica already had."""
+    guessed: bool
+    """No reply has yet said how many tokens this tenant's prompts come to."""
     slot: Lease | None = None
 
     started: float | None = None
