@@ -26,14 +26,15 @@ class Results:
     capacity: dict[str, float] = field(default_factory=dict)  # calls per second, by phase
     phases: list[tuple[str, float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # arms that were skipped or failed, and why
-    failed: bool = False
+    failed: bool = False  # an arm could not run, or its proxy died
     runs: list[Score] = field(default_factory=list)
 
     @property
     def summary(self) -> str:
         seeds = ", ".join(map(str, dict.fromkeys(run.seed for run in self.runs)))
         rates = ", ".join(dict.fromkeys(f"{rate:.1f}" for rate in self.capacity.values()))
-        return f"{self.about} Seeds: {seeds}." + (f" Capacity: {rates} calls/s." if rates else "")
+        parts = self.about, f"Seeds: {seeds}.", rates and f"Capacity: {rates} calls/s."
+        return " ".join(filter(None, parts))
 
     @property
     def warnings(self) -> list[str]:
@@ -117,6 +118,7 @@ class Drill:
                 results.failed = True
                 self._note(results, f"{label}: {error}")
                 return
+        results.failed |= bool(seen.dead)
         results.runs.append(score(name, seed, scenario, plan, seen))
         total = results.runs[-1].total
         self.console.print(
