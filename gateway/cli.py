@@ -1,5 +1,6 @@
 """The `tidegate` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import importlib
 import json
 import secrets
 import time
@@ -50,9 +51,12 @@ def serve(
         _fail("with --config, replicas and addresses belong in the file")
     policy = _load(config) if config else _from_options(replica, listen, admin_listen)
     if workers > 1 and policy.redis is None:
-        _fail(
-            "--workers needs `redis.url`: without it, each worker would have its own limits"
-        )
+        _fail("--workers needs `redis.url`: without it, each worker would have its own limits")
+    if policy.tracing:
+        try:
+            importlib.import_module("gateway.telemetry.tracing")
+        except ImportError:
+            _fail("`tracing` needs the otel extra: pip install 'tidegate[otel]'")
     try:
         if not launch(policy, config, workers):
             _fail("a worker could not start")
@@ -77,9 +81,32 @@ def check(file: Path) -> None:
 
 
 @app.command()
-def status(admin: AdminUrl = ADMIN, token: Token = None, ca: Authority = None) -> None:
-    """Show what a running gateway is doing."""
-    typer.echo(json.dumps(_ask(AdminClient(admin, token, ca), "/status"), indent=2))
+def schema() -> None:
+    """Print the policy's JSON Schema, for editors."""
+    from gateway.reference.policy import json_schema
+
+    typer.echo(json_schema(), nl=False)
+
+
+@app.command()
+def status(
+    admin: AdminUrl = ADMIN,
+    token: Token = None,
+    ca: Authority = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all of /status.")] = False,
+) -> None:
+    """Show what a running gateway is doing, what is wrong, and what to do about it."""
+    from rich.console import Console, Group
+
+    from gateway.terminal import render
+
+    report = _ask(AdminClient(admin, token, ca), "/status")
+    if not isinstance(report, dict) or "findings" not in report:
+        _fail(f"{admin} is not a Tidegate admin listener; see --admin")
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    else:
+        Console().print(Group(*render(report)))
 
 
 @app.command()

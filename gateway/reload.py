@@ -29,7 +29,7 @@ class Reloader:
 
     async def run(self) -> None:
         loaded = seen = self._stamp()
-        with contextlib.suppress(DocumentError):  # it may have changed while the gateway started
+        with contextlib.suppress(Exception):  # it may have changed while the gateway started
             if await asyncio.to_thread(load, self._path, Policy) != self._core.policy:
                 self.asked.set()
         while True:
@@ -52,9 +52,10 @@ class Reloader:
                     f"{self._path}: a change of {', '.join(changed)} needs a restart"
                 )
             self._apply(policy)
-        except (DocumentError, OSError) as error:
-            core.policy_error = str(error)
-            log.error("the last good policy stays in force: %s", error)
+        except Exception as error:  # no edit may take a running gateway down
+            worded = isinstance(error, DocumentError | OSError)  # others may quote a secret
+            core.policy_error = str(error) if worded else f"{self._path}: {type(error).__name__}"
+            log.error("the last good policy stays in force: %s", core.policy_error)
         else:
             core.policy_error = None
             log.info("reloaded %s", self._path)
@@ -75,4 +76,5 @@ def _fixed_at_start(policy: Policy) -> dict[str, object]:
         "tls": policy.tls is None,
         "admin.tls": policy.admin.tls is None,
         "redis": policy.redis,
+        "tracing": policy.tracing,
     }

@@ -19,8 +19,7 @@ from gateway.config.addresses import split_listen
 from gateway.config.schema import Policy, Tls
 from gateway.core import Core
 from gateway.reload import Reloader
-from gateway.telemetry.gauges import measure
-from gateway.telemetry.samples import Samples
+from gateway.telemetry.observer import Observer
 from gateway.workers import Siblings
 
 log = logging.getLogger(__name__)
@@ -59,6 +58,8 @@ class Server:
     def __init__(self, policy: Policy, path: Path | None, siblings: Siblings | None = None) -> None:
         self.core = Core(policy, siblings.workers if siblings else 1)
         self.proxy = Proxy(self.core)
+        self.observer = Observer(self.core, siblings.ask if siblings else None)
+        self.proxy.sinks += self.observer.sinks
         self.reloader = Reloader(path, self.core, self.configure) if path else None
         self._siblings = siblings
         self._tls = (_context(policy.tls), _context(policy.admin.tls))
@@ -92,7 +93,7 @@ class Server:
     async def running(self, sockets: Sockets) -> AsyncIterator[None]:
         core = self.core
         await core.start()
-        admin = Admin(core, self._measure)
+        admin = Admin(core, self.observer)
         options = {"access_log": None, "logger": _quiet(), "keepalive_timeout": KEEP_ALIVE}
         clients = web.Server(self.proxy, handler_cancellation=True, **options)  # type: ignore[arg-type]
         runners = (
@@ -106,9 +107,11 @@ class Server:
             sites = [next(iter(runner.sites)).name for runner in runners]
             log.info("serving clients on %s and operators on %s", *sites)
             async with asyncio.TaskGroup() as group:
-                jobs = [core.run(), *([self.reloader.run()] if self.reloader else [])]
+                jobs = [core.run(), self.observer.run()]
+                if self.reloader:
+                    jobs.append(self.reloader.run())
                 if self._siblings:
-                    jobs.append(self._siblings.answer(lambda: measure(core).encode()))
+                    jobs.append(self._siblings.answer(self.observer.report))
                 tasks = [group.create_task(job) for job in jobs]
                 yield
                 await self._drain()
@@ -119,6 +122,7 @@ class Server:
             for runner in runners:
                 await runner.cleanup()
             await core.close()
+            await self.observer.close()
 
     async def _drain(self) -> None:
         core = self.core
@@ -128,12 +132,6 @@ class Server:
             log.info("finishing %d open attempts; signal again to end them now", attempts)
         while (core.busy() or self.proxy.open[()]) and monotonic() < deadline and not self._hurry:
             await asyncio.sleep(0.02)
-
-    async def _measure(self) -> Samples:
-        samples = measure(self.core)
-        for encoded in await self._siblings.ask() if self._siblings else ():
-            samples.merge(encoded)
-        return samples
 
 
 def _context(tls: Tls | None) -> ssl.SSLContext | None:

@@ -1,7 +1,6 @@
 """The listener for operators: metrics, status, the dashboard, and draining."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
@@ -9,8 +8,16 @@ from aiohttp import web
 from gateway.api.guard import guard
 from gateway.config.addresses import replica_url
 from gateway.core import Core
-from gateway.telemetry.samples import Samples
-from gateway.telemetry.status import status
+from gateway.telemetry.observer import Observer
+
+_DASHBOARD = Path(__file__).with_name("dashboard")
+# Not left to the host's table of types: a browser runs no module that has the wrong one.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 
 
 class _Drain(msgspec.Struct):
@@ -18,23 +25,30 @@ class _Drain(msgspec.Struct):
 
 
 class Admin:
-    def __init__(self, core: Core, measure: Callable[[], Awaitable[Samples]]) -> None:
+    def __init__(self, core: Core, observer: Observer) -> None:
         self._core = core
-        self._measure = measure
+        self._observer = observer
+        self._files = {f"/{file.name}": file for file in _DASHBOARD.iterdir()}
+        self._files["/"] = self._files["/index.html"]
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[guard(lambda: self._core.policy.admin)])
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/status", self._status)
         app.router.add_post("/{action:drain|undrain}", self._drain)
+        app.router.add_routes(web.get(path, self._dashboard) for path in self._files)
         return app
 
+    async def _dashboard(self, request: web.Request) -> web.FileResponse:
+        file = self._files[request.path]
+        return web.FileResponse(file, headers={"Content-Type": _TYPES[file.suffix]})
+
     async def _metrics(self, request: web.Request) -> web.Response:
-        page = await asyncio.to_thread((await self._measure()).render)
+        page = await self._observer.metrics()
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _status(self, request: web.Request) -> web.Response:
-        report = status(self._core, await self._measure())
+        report = await self._observer.status(with_series="history" in request.query)
         return web.Response(body=msgspec.json.encode(report), content_type="application/json")
 
     async def _drain(self, request: web.Request) -> web.Response:

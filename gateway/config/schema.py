@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, FilePath, SecretStr, model_validator
+from yarl import URL
 
 from gateway.config.addresses import Listen, ReplicaUrl, is_loopback, split_listen
 from gateway.config.document import MisplacedError, Section
@@ -12,6 +13,7 @@ from gateway.config.tenants import Count, Positive, Secret, Tenant, TenantSettin
 from gateway.config.units import Duration, Size
 
 ANONYMOUS = "anonymous"
+UNNAMED = "default"  # the pool of a gateway that has no policy file
 MiB = 2**20
 
 S = TypeVar("S", bound=BaseModel)
@@ -58,11 +60,20 @@ class Redis(Section):
     """A private certificate authority to trust, as a PEM file."""
     sentinel: Sentinel | None = None
     """Ask these for the master. `url` then gives only the scheme, credentials and database."""
+    timeout: Positive = 0.2
+    """The longest that a call waits for Redis, before its gateway carries on alone."""
 
     @model_validator(mode="after")
     def _scheme(self) -> Self:
         if not re.match("rediss?://", self.url.get_secret_value()):
             raise MisplacedError(("url",), "should start with redis:// or rediss://")
+        try:
+            url = URL(self.url.get_secret_value())
+        except ValueError:  # whose text may quote the password
+            url = URL()
+        if not url.host or url.fragment or not re.fullmatch(r"/?\d*", url.path):
+            problem = "should be redis://:PASSWORD@HOST:PORT/DB, with the password percent-encoded"
+            raise MisplacedError(("url",), problem)
         return self
 
 
@@ -147,6 +158,15 @@ class Cors(Section):
     """Origins whose pages may call the gateway, or `"*"` for any."""
 
 
+class Tracing(Section):
+    endpoint: Annotated[str, Field(pattern="^https?://")]
+    """An OTLP/HTTP collector, such as `http://127.0.0.1:4318`."""
+    sample: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of attempts without a `traceparent` that is traced. A caller's choice is kept."""
+    service: str = "tidegate"
+    """The spans' `service.name`."""
+
+
 class Policy(Section):
     listen: Listen = "127.0.0.1:8080"
     """Where clients connect."""
@@ -158,6 +178,8 @@ class Policy(Section):
     """Allow a policy with no tenants to listen off loopback."""
     access_log: bool = True
     """Write one JSON line per attempt to standard output."""
+    tracing: Tracing | None = None
+    """Export a span for each attempt. Needs the `otel` extra."""
     cors: Cors = Cors()
     """Calls from web pages."""
     admin: Admin = Admin()

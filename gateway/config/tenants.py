@@ -99,7 +99,7 @@ class TenantSettings(Section):
     endpoints: dict[str, PriorityName] = Field(default={})
     """A lower priority for chosen paths."""
 
-    @field_validator("coalesce", mode="plain", json_schema_input_type=Coalesce | Literal["off"])
+    @field_validator("coalesce", mode="before")
     @classmethod
     def _switch(cls, value: object) -> Coalesce | Literal["off"]:
         if not isinstance(value, str | bool):

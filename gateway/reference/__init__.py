@@ -1,0 +1,1 @@
+"""The reference pages and the JSON Schema, generated from the code that they describe."""
