@@ -30,6 +30,8 @@ def launch(policy: Policy, path: Path | None, workers: int) -> bool:
     if workers == 1:
         uvloop.run(serve(sockets[0], None))
         return True
-    return supervise(
-        workers, lambda siblings: uvloop.run(serve(sockets[siblings.number], siblings))
-    )
+
+    def work(siblings: Siblings) -> None:
+        uvloop.run(serve(sockets[siblings.number], siblings))
+
+    return supervise(sockets, work)

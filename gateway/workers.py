@@ -10,10 +10,11 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,7 +23,13 @@ from typing import NamedTuple
 log = logging.getLogger(__name__)
 
 ANSWER_WITHIN = 5.0
-FAILED_TO_START = 2.0  # a worker that ends sooner would only fail again
+RESTART_PAUSE = 0.2  # so that a worker which cannot start does not take a core to fail
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_FORK = multiprocessing.get_context("fork")
+
+Listeners = Sequence[Sequence[socket.socket]]
+"""By worker."""
 
 
 class Siblings(NamedTuple):
@@ -51,51 +58,71 @@ class Siblings(NamedTuple):
         return b""
 
 
-def supervise(count: int, work: Callable[[Siblings], None]) -> bool:
-    """Run workers until told to stop, replacing any that dies. False if one cannot start."""
-    workers: dict[int, tuple[BaseProcess, float]] = {}
-    stopping, failed, supervisor = False, False, os.getpid()
+def supervise(listeners: Listeners, work: Callable[[Siblings], None]) -> bool:
+    """Run workers until told to stop, replacing any that dies. False if they cannot start.
+
+    A dead worker's sockets stay open here, so that its next connections wait for its replacement.
+    """
+    workers: dict[int, BaseProcess] = {}
+    stopping = failed = False
 
     def forward(number: int, _: object) -> None:
         nonlocal stopping
-        stopping = stopping or number != signal.SIGHUP
-        for process, _started in workers.values():
-            if process.pid and os.getpid() == supervisor:
-                with contextlib.suppress(ProcessLookupError):
+        if number != signal.SIGHUP:
+            stopping = True
+            _close(listeners)
+        for process in workers.values():
+            with contextlib.suppress(ProcessLookupError):
+                if process.pid and process.exitcode is None:
                     os.kill(process.pid, number)
 
     def start(number: int) -> None:
-        siblings = Siblings(Path(folder), number, count)
-        process = multiprocessing.get_context("fork").Process(target=_work, args=(work, siblings))
-        process.start()
-        workers[number] = (process, time.monotonic())
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until it is there to be told
+        if not stopping:
+            arguments = (work, Siblings(folder, number, len(listeners)), listeners, os.getpid())
+            workers[number] = process = _FORK.Process(target=_work, args=arguments)
+            process.start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
-    with tempfile.TemporaryDirectory(prefix="tidegate-") as folder:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    with tempfile.TemporaryDirectory(prefix="tidegate-") as name:
+        folder = Path(name)
+        for number in SIGNALS:
             signal.signal(number, forward)
-        for index in range(count):
-            start(index)
+        for number in range(len(listeners)):
+            start(number)
         while workers:
-            wait([process.sentinel for process, _ in workers.values()])
-            for index, (process, started) in list(workers.items()):
-                if process.is_alive():
-                    continue
-                del workers[index]
-                if process.exitcode == 1 and time.monotonic() - started < FAILED_TO_START:
+            ended = wait([process.sentinel for process in workers.values()])
+            for number in [n for n, process in workers.items() if process.sentinel in ended]:
+                process = workers.pop(number)
+                process.join()
+                if process.exitcode == 1 and not any(folder.iterdir()):  # none has ever served
                     failed = True
-                    forward(signal.SIGTERM, None)
+                    if not stopping:
+                        forward(signal.SIGTERM, None)
                 elif not stopping:
-                    log.warning(
-                        "worker %d ended with status %s: replacing it", index, process.exitcode
-                    )
-                    start(index)
+                    log.warning("replacing worker %d: status %s", number, process.exitcode)
+                    time.sleep(RESTART_PAUSE)
+                    start(number)
     return not failed
 
 
-def _work(work: Callable[[Siblings], None], siblings: Siblings) -> None:
+def _work(
+    work: Callable[[Siblings], None], siblings: Siblings, listeners: Listeners, parent: int
+) -> None:
     os.setpgrp()  # Ctrl-C reaches it once, through the supervisor
-    threading.Thread(target=_stop_with_parent, args=(os.getppid(),), daemon=True).start()
+    for number in SIGNALS:  # until it serves
+        signal.signal(number, signal.SIG_IGN if number == signal.SIGHUP else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _close([sockets for number, sockets in enumerate(listeners) if number != siblings.number])
+    threading.Thread(target=_stop_with_parent, args=(parent,), daemon=True).start()
     work(siblings)
+
+
+def _close(listeners: Listeners) -> None:
+    """The kernel hands connections to a socket for as long as any process has it open."""
+    for sockets in listeners:
+        for listener in sockets:
+            listener.close()
 
 
 def _stop_with_parent(parent: int) -> None:

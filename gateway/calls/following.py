@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from gateway.calls.attempt import Caller
 from gateway.calls.call import Line
@@ -20,8 +20,8 @@ from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.state.interface import Result, State
 from gateway.state.messages import HangUp, Join, Piece
 
-ANSWER_WITHIN = 0.25
-CLAIMS = 3  # a key's owner may be just opening its call, or just closing it
+CLAIMS = 6  # enough to give up on two owners in turn
+PIECE = 256 * 1024  # Redis disconnects a subscriber that is sent megabytes at once
 KEEP_ALIVE = 1.0  # between pieces, so that a lost last one is noticed
 LOST = Refusal(Reason.GATEWAY_LOST, retry_after=0.5)
 
@@ -34,6 +34,8 @@ class _Followed:
     max_lag: int
     pieces: int = 0
     silence: asyncio.TimerHandle | None = None
+    unstreamed: Reply | None = None
+    body: bytearray = field(default_factory=bytearray)
 
 
 class Following:
@@ -49,30 +51,32 @@ class Following:
 
     async def find(self, caller: Caller, limits: Limits) -> Line | None:
         """A line to the attempt's call elsewhere. With none, its key is now ours."""
-        with contextlib.suppress(TimeoutError):  # better to run it twice than to keep it waiting
-            if caller.key is None:
-                for owner in self._gossip.holders(caller.fingerprint):
-                    if line := await self._follow(owner, caller, limits):
-                        return line
-                return None
-            for _ in range(CLAIMS):
-                if (found := await self._state.claim(caller.key)) is None:
-                    break
-                if isinstance(found, Result):
-                    return _replay(found, caller)
-                if line := await self._follow(found, caller, limits):
+        if caller.key is None:
+            for owner in self._gossip.holders(caller.fingerprint):
+                if line := await self._follow(owner, caller, limits):
                     return line
-                await asyncio.sleep(0.01)
+            return None
+        asked = disowned = ""
+        for _ in range(CLAIMS):
+            if (found := await self._state.claim(caller.key, disowned)) is None:
+                break
+            if isinstance(found, Result):
+                return _replay(found, caller)
+            if line := await self._follow(found, caller, limits):
+                return line
+            # Only a second no is final: at the first, it may have been about to open the call.
+            asked, disowned = found, found if found == asked else ""
         return None
 
     async def _follow(self, owner: str, caller: Caller, limits: Limits) -> Line | None:
+        """A busy owner is waited for, as long as it is alive: not to would run the call twice."""
         number, output = next(self._numbers), Output(limits.replay_call)
         reader, answer = Reader(output), asyncio.get_running_loop().create_future()
-        self.followed[number] = _Followed(owner, output, answer, limits.replay_call)
-        self._state.send(owner, Join(self._state.name, number, *astuple(caller)))
-        line = None
+        self.followed[number] = followed = _Followed(owner, output, answer, limits.replay_call)
+        self._expect_more(followed)
+        join, line = Join(self._state.name, number, *astuple(caller)), None
         try:
-            first = await asyncio.wait_for(answer, ANSWER_WITHIN)
+            first = await answer if await self._state.deliver(owner, join) else None
             if first and first.joined:
                 call_id, how = first.joined
                 line = Line(reader, caller, call_id, how, lambda _: self._leave(number))
@@ -103,8 +107,16 @@ class Following:
             followed.first_piece.set_result(piece)
         self._expect_more(followed)
         if piece.head is not None:
-            output.begin(Reply(*piece.head))
-        if piece.data:
+            reply, streamed = Reply(*piece.head[:2], None), piece.head[2]
+            if streamed:
+                output.begin(reply)
+            else:
+                followed.unstreamed = reply
+        if followed.unstreamed:
+            followed.body += piece.data
+            if piece.last:
+                output.begin(followed.unstreamed._replace(body=bytes(followed.body)))
+        elif piece.data:
             output.write(piece.data)
             if output.size - output.readers[0].position > followed.max_lag:
                 self._end(followed, Refusal(Reason.SLOW_READER, "far behind its replica"))
@@ -144,20 +156,24 @@ class Following:
         self.relays[follower, number].add_done_callback(done)
 
     async def _relay(self, line: Line, follower: str, number: int) -> None:
-        reader = line.reader
+        reader, body = line.reader, memoryview(b"")
         piece = Piece(self._state.name, number, 0, joined=(line.call_id, line.joined))
-        while await self._state.relay(follower, piece) and not piece.last:
+        while await self._state.deliver(follower, piece) and not piece.last:
             piece = Piece(piece.sender, number, piece.number + 1)
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(KEEP_ALIVE):
-                        if reader.answered:
+                        if not reader.answered:
+                            reply = await reader.reply()
+                            piece.head = (reply.status, reply.headers, reply.body is None)
+                            body = memoryview(reply.body or b"")
+                        elif not body:
                             piece.data = await reader.read()
-                        else:
-                            piece.head = await reader.reply()
             except Refused as refused:
                 piece.error = refused.refusal
-            piece.last = reader.complete or piece.error is not None
+            if body:
+                piece.data, body = bytes(body[:PIECE]), body[PIECE:]
+            piece.last = (reader.complete and not body) or piece.error is not None
 
     def _on_hang_up(self, message: HangUp) -> None:
         if task := self.relays.get((message.sender, message.line)):

@@ -15,13 +15,13 @@ from gateway.policy.gate import Elsewhere
 from gateway.policy.history import History, Miss
 from gateway.policy.ledger import Counter
 from gateway.policy.pool import NOBODY
-from gateway.policy.waiting_room import Standing
 from gateway.state.interface import State
-from gateway.state.messages import PoolReport, Report
+from gateway.state.messages import PoolReport, Report, Waiter
 
 BUSY_INTERVAL = 0.025  # between reports while calls wait, here or elsewhere
 OPEN_INTERVAL = 0.1  # while calls only run
 COMPLETE_INTERVAL = 5.0
+TRANSIT = 0.1  # allowed for a report, so that a client which did wait is not taken for eager
 STALE = 1.0  # a gateway that has not reported for this long holds nobody back
 
 
@@ -42,24 +42,26 @@ class Gossip:
         self._peers: dict[str, Peer] = {}
         self._orphans: Multiset[str] = Multiset()
         self._changed_orphans: set[str] = set()
-        self._misses: list[tuple[str, int, float | None, int]] = []
-        self._complete_at = 0.0
+        self._changed_counters: set[Counter] = set()
+        self._misses: dict[str, Miss] = {}
+        self._reported_at = self._complete_at = 0.0
+        self._more_to_report = False
         state.handlers[Report] = self._hear
         state.on_change.append(self._peers_changed)
         state.on_flush = self._report
 
     async def run(self) -> None:
         while self._state.shared:
-            congested = any(pool.congested() for pool in self._scheduler.pools.values())
-            await asyncio.sleep(BUSY_INTERVAL if congested else OPEN_INTERVAL)
+            await asyncio.sleep(BUSY_INTERVAL if self._congested() else OPEN_INTERVAL)
             self._mirror()
-            if self._dispatcher.calls and self._state.peers:
+            news = self._dispatcher.calls or self._more_to_report or self._misses
+            if news and self._state.peers:
                 self._state.flush()
 
     def missed(self, fingerprint: str, miss: Miss) -> None:
         self.history.note(fingerprint, miss)
         if self._state.peers:
-            self._misses.append((fingerprint, miss.number, miss.retry_after, miss.crashes))
+            self._misses[fingerprint] = miss
 
     def orphans_changed(self, fingerprint: str, by: int) -> None:
         if self._state.shared:
@@ -74,21 +76,29 @@ class Gossip:
         """The gateways that have an orphan with this fingerprint."""
         return [name for name, peer in self._peers.items() if fingerprint in peer.orphans]
 
-    def worse_than(self, standing: Standing) -> list[str]:
-        """The gateways that have a less deserving waiter, the least deserving first."""
-        worst = [(peer.report.worst_waiting, name) for name, peer in self._peers.items()]
-        return [
-            name for _, name in sorted((w for w in worst if w[0] and w[0] > standing), reverse=True)
-        ]
+    def worst_waiters(self) -> list[tuple[Waiter, str]]:
+        """Each other gateway's least deserving waiter, the least deserving first."""
+        reports = (peer.report for peer in self._peers.values())
+        return sorted(
+            ((r.worst_waiting, r.sender) for r in reports if r.worst_waiting), reverse=True
+        )
 
     def waiting_elsewhere(self) -> int:
         return sum(p.waiting for peer in self._peers.values() for p in peer.report.pools.values())
 
+    def _congested(self) -> bool:
+        return any(pool.congested() for pool in self._scheduler.pools.values())
+
     def _report(self) -> None:
+        """With each flush while calls wait. Otherwise flushes may come too fast to be news."""
         if not self._state.peers:
             return
         scheduler, now = self._scheduler, monotonic()
-        counters, orphans = scheduler.ledger.changed, self._changed_orphans
+        self._changed_counters |= scheduler.ledger.changed
+        counters, orphans = self._changed_counters, self._changed_orphans
+        if not (orphans or self._congested() or now >= self._reported_at + BUSY_INTERVAL):
+            self._more_to_report = True
+            return
         if complete := now >= self._complete_at:
             self._complete_at = now + COMPLETE_INTERVAL
             counters, orphans = set(scheduler.ledger.held), set(self._orphans)
@@ -101,14 +111,15 @@ class Gossip:
         report = Report(
             self._state.name,
             pools,
-            worst[0] if worst else None,
+            Waiter(worst[0], worst[1].account.name) if worst else None,
             [(*counter, scheduler.ledger.held.get(counter, 0)) for counter in counters],
             {fingerprint: self._orphans.get(fingerprint, 0) for fingerprint in orphans},
-            self._misses,
+            [(f, m.number, now - m.at, m.retry_after, m.crashes) for f, m in self._misses.items()],
             complete,
         )
         self._state.send(None, report)
-        self._changed_orphans, self._misses = set(), []
+        self._changed_counters, self._changed_orphans, self._misses = set(), set(), {}
+        self._reported_at, self._more_to_report = now, bool(self._dispatcher.calls)
 
     def _hear(self, report: Report) -> None:
         now = monotonic()
@@ -123,13 +134,13 @@ class Gossip:
             self._total(counter)
         for fingerprint, count in report.orphans.items():
             (peer.orphans.add if count else peer.orphans.discard)(fingerprint)
-        for fingerprint, number, retry_after, crashes in report.misses:
-            # It was refused up to a report's interval ago, and its client has waited since then.
-            self.history.note(fingerprint, Miss(number, now - OPEN_INTERVAL, retry_after, crashes))
+        for fingerprint, number, age, retry_after, crashes in report.misses:
+            self.history.note(fingerprint, Miss(number, now - age - TRANSIT, retry_after, crashes))
         self._mirror()
 
     def _peers_changed(self) -> None:
-        self._complete_at = 0.0
+        self._reported_at = self._complete_at = 0.0
+        self._state.flush()
         for name in self._peers.keys() - self._state.peers:
             for counter in self._peers.pop(name).counters:
                 self._total(counter)

@@ -57,13 +57,16 @@ class State(Protocol):
     async def close(self) -> None: ...
 
     async def confirm(self, leases: list[Lease]) -> Lease | None:
-        """Check leases against the whole fleet's totals. Returns one that does not fit."""
+        """Have leases granted together, by the fleet's totals. Returns one that does not fit."""
 
     def flush(self) -> None:
-        """Tell the others soon what has changed."""
+        """Tell the others soon what has changed, and before any message that is sent later."""
 
-    async def claim(self, key: str) -> Result | str | None:
-        """Own an idempotency key, unless it has a result or another owner, which is returned."""
+    async def claim(self, key: str, instead_of: str = "") -> Result | str | None:
+        """Own an idempotency key, unless it has another owner or a result, which is returned.
+
+        `instead_of` is an owner that has turned out not to have the call.
+        """
 
     def release(self, key: str) -> None:
         """Give up a key, and the result that this gateway kept under it."""
@@ -79,5 +82,5 @@ class State(Protocol):
     def send(self, to: str | None, message: Message) -> None:
         """To one gateway or to all, at most once."""
 
-    async def relay(self, to: str, message: Message) -> bool:
-        """As `send`, for a message that may be large. False if it was not delivered."""
+    async def deliver(self, to: str, message: Message) -> bool:
+        """As `send`, for a message of any size. False if that gateway is not listening."""

@@ -49,7 +49,7 @@ class MemoryState:
     def flush(self) -> None:
         pass
 
-    async def claim(self, key: str) -> Result | str | None:
+    async def claim(self, key: str, instead_of: str = "") -> Result | str | None:
         return None
 
     def release(self, key: str) -> None:
@@ -73,7 +73,7 @@ class MemoryState:
     def send(self, to: str | None, message: Message) -> None:
         pass
 
-    async def relay(self, to: str, message: Message) -> bool:
+    async def deliver(self, to: str, message: Message) -> bool:
         return False
 
     def changed(self) -> None:

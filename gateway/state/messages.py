@@ -1,14 +1,20 @@
 """What gateways say to each other. Times are relative, since their clocks are not shared."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from gateway.policy.reasons import Refusal
+from gateway.policy.waiting_room import Standing
 
 
 class Message(msgspec.Struct, tag=True, omit_defaults=True):
     sender: str
+
+
+class Waiter(NamedTuple):
+    standing: Standing
+    tenant: str
 
 
 class PoolReport(msgspec.Struct, array_like=True):
@@ -22,10 +28,11 @@ class Report(Message):
     """To all: a gateway's load, and what has changed since its last report."""
 
     pools: dict[str, PoolReport]
-    worst_waiting: tuple[int, bool, float] | None
+    worst_waiting: Waiter | None
     counters: list[tuple[str, int, int]]
     orphans: dict[str, int]
-    misses: list[tuple[str, int, float | None, int]]
+    misses: list[tuple[str, int, float, float | None, int]]
+    """Fingerprints, each with the fields of its `Miss`, whose time is given as an age."""
     complete: bool = False
     """It lists every counter and orphan, in case an earlier report was lost."""
 
@@ -48,7 +55,8 @@ class Piece(Message):
     number: int
     joined: tuple[str, Literal["key", "orphan", "replay"] | None] | None = None
     """In the first: the call's id and how it was joined, if there is such a call."""
-    head: tuple[int, list[tuple[str, str]], bytes | None] | None = None
+    head: tuple[int, list[tuple[str, str]], bool] | None = None
+    """The status, the headers, and whether the data is a stream rather than one body."""
     data: bytes = b""
     last: bool = False
     error: Refusal | None = None
@@ -62,7 +70,7 @@ class Displace(Message):
     """Give up a place in the queue, if a waiter of yours is less deserving than this."""
 
     question: int
-    standing: tuple[int, bool, float]
+    asker: Waiter
     size: int
     """The bytes that must be freed."""
 
@@ -72,6 +80,12 @@ class Displaced(Message):
     done: bool
 
 
-AnyMessage = Report | Join | Piece | HangUp | Displace | Displaced
+class Seated(Message):
+    """The place that you gave up now counts as mine."""
+
+    question: int
+
+
+AnyMessage = Report | Join | Piece | HangUp | Displace | Displaced | Seated
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(AnyMessage).decode

@@ -5,8 +5,7 @@ it: every question gets the answer that a lone gateway would give.
 """
 
 import asyncio
-import contextlib
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -14,10 +13,12 @@ from gateway.config.schema import Redis as Settings
 from gateway.policy.ledger import Lease, Ledger
 from gateway.state import messages, scripts
 from gateway.state.interface import BINDING_SECONDS, Binding, Result
-from gateway.state.link import Command, Link, Unavailable
+from gateway.state.link import Command
 from gateway.state.memory import MemoryState, binding_name
 from gateway.state.messages import Message
-from gateway.state.session import HEARTBEAT, Session, run
+from gateway.state.session import HEARTBEAT, Session
+
+SMALL = 16 * 1024  # a larger message must not hold up the commands that calls are waiting for
 
 
 class RedisState(MemoryState):
@@ -27,7 +28,7 @@ class RedisState(MemoryState):
         """`gateways` is how many there are known to be, before Redis has been asked."""
         super().__init__()
         self._session = Session(settings, self, ledger, gateways)
-        self._session.on_rejoin = self._claim_again
+        self._session.on_renew = self._claim_again
         self._owned: set[str] = set()  # keys of calls that have no result yet
 
     @property
@@ -57,11 +58,13 @@ class RedisState(MemoryState):
     def flush(self) -> None:
         self._session.flush()
 
-    async def claim(self, key: str) -> Result | str | None:
-        name = _call(key)
-        owner = await self._ask(self._session.link, *self._claim(key))
-        if owner == 1 and (stored := await self._ask(self._session.bulk, "HGET", name, "result")):
-            return msgspec.msgpack.decode(stored, type=Result)
+    async def claim(self, key: str, instead_of: str = "") -> Result | str | None:
+        session = self._session
+        owner = await session.link.ask(*self._claim(key, instead_of))
+        if owner == 1:
+            session.flush()  # so that the short deadline notices if Redis freezes meanwhile
+            if stored := await session.bulk.ask("HGET", _call(key), "result"):
+                return msgspec.msgpack.decode(stored, type=Result)
         if isinstance(owner, bytes) and owner.decode() != self.name:
             return owner.decode()
         self._owned.add(key)
@@ -71,26 +74,22 @@ class RedisState(MemoryState):
         # Each goes the way of what it undoes, so that it cannot overtake it.
         link = self._session.link if key in self._owned else self._session.bulk
         self._owned.discard(key)
-        if self._session.connected:
-            link.tell(*run(scripts.RELEASE), 1, _call(key), self.name)
+        link.tell(*scripts.run(scripts.RELEASE, [_call(key)], self.name))
 
     def keep(self, key: str, result: Result, seconds: float) -> None:
         self._owned.discard(key)
-        if self._session.connected:
-            stored = (self.name, msgspec.msgpack.encode(result), max(round(seconds * 1000), 1))
-            self._session.bulk.tell(*run(scripts.KEEP), 1, _call(key), *stored)
+        stored = (self.name, msgspec.msgpack.encode(result), max(round(seconds * 1000), 1))
+        self._session.bulk.tell(*scripts.run(scripts.KEEP, [_call(key)], *stored))
 
     async def bind(self, principal: str, response: str, binding: Binding) -> None:
         await super().bind(principal, response, binding)
-        stored = msgspec.json.encode(binding)
-        await self._ask(
-            self._session.link, "SET", _response(principal, response), stored, "EX", BINDING_SECONDS
-        )
+        name, stored = _response(principal, response), msgspec.json.encode(binding)
+        await self._session.link.ask("SET", name, stored, "EX", BINDING_SECONDS)
 
     async def binding(self, principal: str, response: str) -> Binding | None:
         if known := await super().binding(principal, response):
             return known
-        stored = await self._ask(self._session.link, "GET", _response(principal, response))
+        stored = await self._session.link.ask("GET", _response(principal, response))
         return msgspec.json.decode(stored, type=Binding) if stored else None
 
     async def drain(self, replica: str, *, on: bool) -> None:
@@ -101,27 +100,20 @@ class RedisState(MemoryState):
             await asyncio.sleep(3 * HEARTBEAT)  # by when every gateway has heard of it
 
     def send(self, to: str | None, message: Message) -> None:
-        if self._session.connected:
-            self._session.link.tell(
-                "PUBLISH", self._session.channel + (to or "all"), messages.encode(message)
-            )
+        session = self._session
+        session.link.tell("PUBLISH", session.channel + (to or "all"), messages.encode(message))
 
-    async def relay(self, to: str, message: Message) -> bool:
-        data = messages.encode(message)
-        return bool(
-            await self._ask(self._session.bulk, "PUBLISH", self._session.channel + to, data)
-        )
+    async def deliver(self, to: str, message: Message) -> bool:
+        session, data = self._session, messages.encode(message)
+        link = session.link if len(data) <= SMALL else session.bulk
+        return bool(await link.ask("PUBLISH", session.channel + to, data))
 
-    async def _ask(self, link: Link, *command: str | bytes | int) -> Any:
-        with contextlib.suppress(Unavailable):
-            return await link.ask(*command) if self._session.connected else None
-
-    def _claim(self, key: str) -> Command:
-        return (*run(scripts.CLAIM), 2, scripts.GATEWAYS, _call(key), self.name)
+    def _claim(self, key: str, instead_of: str = "") -> Command:
+        return scripts.run(scripts.CLAIM, [scripts.GATEWAYS, _call(key)], self.name, instead_of)
 
     def _claim_again(self) -> None:
         for key in self._owned:
-            self._session.link.tell(*self._claim(key))
+            self._session.bulk.tell(*self._claim(key))
 
 
 def _call(key: str) -> str:

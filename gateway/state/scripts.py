@@ -4,23 +4,29 @@ Each script is atomic, and safe to run twice. A gateway states what it holds as 
 as changes, so nothing drifts, and what a dead gateway held stops counting with its heartbeat.
 """
 
+import hashlib
+
+from gateway.state.link import Command
+
 PREFIX = "tidegate:v1:"
 GATEWAYS = PREFIX + "gateways"
 DRAINED = PREFIX + "drained"
-ALIVE_SECONDS = 3
+ALIVE_SECONDS = 3  # twelve heartbeats
+LEASE_SECONDS = 60  # for which Redis keeps a total or a claim that nobody renews
 
 _PRELUDE = f"""
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local me = ARGV[1]
+local lease = {LEASE_SECONDS}
 local function alive(heartbeat) return heartbeat and now - heartbeat < {ALIVE_SECONDS} end
 """
 
 # KEYS: the gateways, the drained replicas, then one hash per counter, of totals by gateway.
-# ARGV: this gateway; [lifetime, total] per counter; [counter, amount, limit] per lease;
-# and 1 if the gateway is leaving.
+# ARGV: this gateway; [lifetime, total] per counter; requests, each a list of [counter, amount,
+# limit] to be granted together or not at all; and 1 if the gateway is leaving.
 # Returns: whether this gateway was known; the live gateways; the drained replicas; and for each
-# lease, -1 if it fits, or else what the other gateways hold.
+# request, nothing if it is granted, or else the part that does not fit and what the others hold.
 SYNC = (
     _PRELUDE
     + """
@@ -39,37 +45,44 @@ for i, counter in ipairs(counters) do
   if counter[2] == 0 then redis.call('HDEL', KEYS[i + 2], me)
   else redis.call('HSET', KEYS[i + 2], me, counter[2]) end
 end
-for i, lease in ipairs(cjson.decode(ARGV[3])) do
-  local key, lifetime, mine, others = KEYS[lease[1] + 3], counters[lease[1] + 1][1], 0, 0
+local function held(counter)
+  local key, lifetime, mine, others = KEYS[counter + 3], counters[counter + 1][1], 0, 0
   local totals = redis.call('HGETALL', key)
-  for j = 1, #totals, 2 do
-    local name, heartbeat = totals[j], seen[totals[j]]
-    if name == me then mine = tonumber(totals[j + 1])
+  for i = 1, #totals, 2 do
+    local name, heartbeat = totals[i], seen[totals[i]]
+    if name == me then mine = tonumber(totals[i + 1])
     elseif alive(heartbeat) or (heartbeat and now - math.abs(heartbeat) < lifetime) then
-      others = others + totals[j + 1]  -- a quota stays spent after its gateway has gone
+      others = others + totals[i + 1]  -- a quota stays spent after its gateway has gone
     elseif not heartbeat then redis.call('HDEL', key, name) end
   end
-  verdicts[i] = others
-  if mine + others + lease[2] <= lease[3] then
-    redis.call('HINCRBY', key, me, lease[2])
-    verdicts[i] = -1
-  end
+  return mine, others
 end
-for i, counter in ipairs(counters) do redis.call('EXPIRE', KEYS[i + 2], counter[1] + 60) end
+local function grant(request)
+  for i, part in ipairs(request) do
+    local mine, others = held(part[1])
+    if mine + others + part[2] > part[3] then return {i - 1, others} end
+  end
+  for _, part in ipairs(request) do redis.call('HINCRBY', KEYS[part[1] + 3], me, part[2]) end
+  return {}
+end
+for i, request in ipairs(cjson.decode(ARGV[3])) do verdicts[i] = grant(request) end
+for i, counter in ipairs(counters) do redis.call('EXPIRE', KEYS[i + 2], counter[1] + lease) end
 return {known and 1 or 0, live, redis.call('SMEMBERS', KEYS[2]), verdicts}
 """
 )
 
-# KEYS: the gateways, a call. ARGV: this gateway.
-# Returns: 1 if the call has a result; else its owner, who is this gateway unless a live one has it.
+# KEYS: the gateways, a call. ARGV: this gateway; one that is known not to have the call.
+# Returns: the live gateway that has the call; else 1 if it has a result; else this gateway, whose
+# key it now is.
 CLAIM = (
     _PRELUDE
     + """
-if redis.call('HEXISTS', KEYS[2], 'result') == 1 then return 1 end
 local owner = redis.call('HGET', KEYS[2], 'owner')
-if owner and alive(tonumber(redis.call('HGET', KEYS[1], owner))) then return owner end
+if owner and owner ~= me and owner ~= ARGV[2]
+  and alive(tonumber(redis.call('HGET', KEYS[1], owner))) then return owner end
+if redis.call('HEXISTS', KEYS[2], 'result') == 1 then return 1 end
 redis.call('HSET', KEYS[2], 'owner', me)
-redis.call('EXPIRE', KEYS[2], 86400)
+redis.call('EXPIRE', KEYS[2], lease)
 return me
 """
 )
@@ -86,3 +99,10 @@ end
 RELEASE = """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('DEL', KEYS[1]) end
 """
+
+ALL = (SYNC, CLAIM, KEEP, RELEASE)
+_SHA = {script: hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest() for script in ALL}
+
+
+def run(script: str, keys: list[str], *arguments: str | bytes | int) -> Command:
+    return ("EVALSHA", _SHA[script], len(keys), *keys, *arguments)

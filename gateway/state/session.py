@@ -1,14 +1,13 @@
 """A gateway's membership of its fleet: connecting to Redis, heartbeats, and recovering.
 
-Since gateways state totals and not changes, the step that recovers from a lost connection also
-refills a Redis that was flushed, restarted or replaced.
+Its three connections live and fail together. Since gateways state totals and not changes, the step
+that recovers from a lost connection also refills a Redis that was flushed, restarted or replaced.
 """
 
 import asyncio
-import contextlib
-import hashlib
 import logging
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -18,168 +17,162 @@ from redis.exceptions import RedisError
 from gateway.config.schema import Redis as Settings
 from gateway.policy.ledger import Ledger
 from gateway.state import messages, scripts
-from gateway.state.link import CONNECT_SECONDS, Command, Link, Unavailable, connect, describe
+from gateway.state.link import Link, connections
 from gateway.state.memory import MemoryState
 from gateway.state.totals import Totals
 
 log = logging.getLogger(__name__)
 
-DEADLINE = 0.2  # the most that a call waits for Redis
-BULK_DEADLINE = 5.0  # for results and relayed output, which may be megabytes
+CONNECT_SECONDS = 2.0
+BULK_SECONDS = 5.0  # on top of the deadline, for results and output, which may be megabytes
 HEARTBEAT = 0.25
-RESTATE = 10.0  # all totals are stated this often, which keeps their keys from expiring
-SETTLE = 4 * HEARTBEAT  # after an outage, for all gateways to state their totals again
-
-_SCRIPTS = (scripts.SYNC, scripts.CLAIM, scripts.KEEP, scripts.RELEASE)
-_SHA = {script: hashlib.sha1(script.encode()).hexdigest() for script in _SCRIPTS}
-
-
-def run(script: str) -> Command:
-    return ("EVALSHA", _SHA[script])
+SETTLE = 4 * HEARTBEAT  # by when every gateway has been heard from, if it is still there
+RENEW = scripts.LEASE_SECONDS / 6
 
 
 class Session:
     def __init__(
         self, settings: Settings, state: MemoryState, ledger: Ledger, gateways: int
     ) -> None:
+        self._pool = pool = connections(settings)  # its connections refer to it only weakly
+        self.link = Link(pool.make_connection(), settings.timeout)
+        self.bulk = Link(pool.make_connection(), settings.timeout + BULK_SECONDS)
+        self.link.preface = self._sync
         self.connected = False
         self.totals = Totals(ledger)
-        self.link = Link(settings, DEADLINE, self._lost)
-        self.bulk = Link(settings, BULK_DEADLINE, self._lost)
-        self.link.before_sending = self._sync
         # Channels ignore the database, which is what sets two fleets on one Redis apart.
-        database = self.link.client.connection_pool.connection_kwargs.get("db", 0)
-        self.channel = f"{scripts.PREFIX}{database}:to:"
+        self.channel = f"{scripts.PREFIX}{pool.connection_kwargs.get('db', 0)}:to:"
         self.unsent_drains: dict[str, bool] = {}
-        self.on_rejoin: Callable[[], None] = lambda: None
+        self.on_renew: Callable[[], None] = lambda: None
+        self._inbox = pool.make_connection()
         self._settings = settings
         self._state = state
         self._ledger = ledger
         self._gateways = self._at_least = gateways
+        self._seen: dict[str, float] = {}
         self._tried = asyncio.Event()
-        self._broken = asyncio.Event()
-        self._restated = self._trusted_from = 0.0
-        self._due = self._syncing = self._member = False
-        self._tasks: list[asyncio.Task[None]] = []
+        self._renew_at = self._trusted_from = 0.0
+        self._due = self._leaving = False
 
     async def start(self) -> None:
-        jobs = (self.link.run(), self.bulk.run(), self._stay_connected(), self._beat())
-        self._tasks = [asyncio.create_task(job) for job in jobs]
+        self._task = asyncio.create_task(self._stay_connected())
         await self._tried.wait()
 
     async def close(self) -> None:
-        if self.connected:
-            with contextlib.suppress(Unavailable):
-                await self.bulk.ask("PING")  # after the last results
-                self.connected = False
-                await self.link.ask("PING")  # after the last heartbeat
-                last = self.totals.command(self._state.name, self._ledger.changed, leaving=True)
-                await self.link.ask(*run(scripts.SYNC), *last)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(self.link.client.aclose(), self.bulk.client.aclose())
+        await self.bulk.ask("PING")  # after the last results
+        self._leaving = self._due = True
+        await self.link.ask("PING")
+        self._task.cancel()
+        await asyncio.wait([self._task])
 
     def flush(self) -> None:
+        """Whatever is sent after this reaches Redis after this gateway's totals."""
         self._due = True
         self.link.nudge()
-
-    async def _beat(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT)
-            self.flush()
-
-    def _sync(self) -> None:
-        """Runs before each round trip, to add this gateway's totals if they are due."""
-        if not self.connected or self._syncing or not (self._due or self.totals.wanted):
-            return
-        ledger, now = self._ledger, monotonic()
-        if now > self._restated + RESTATE:
-            self._restated = now
-            ledger.changed.update(ledger.held)
-        for replica, on in self.unsent_drains.items():
-            self.link.tell("SADD" if on else "SREM", scripts.DRAINED, replica)
-        command = self.totals.command(self._state.name, ledger.changed, leaving=False)
-        reply = self.link.ask(*run(scripts.SYNC), *command)
-        drains = dict(self.unsent_drains)
-        reply.add_done_callback(lambda reply: self._synced(reply, drains))
-        self._state.on_flush()
-        ledger.changed.clear()
-        self._due, self._syncing = False, True
-
-    def _synced(self, reply: asyncio.Future[Any], drains: dict[str, bool]) -> None:
-        self._syncing = False
-        if reply.cancelled() or reply.exception() or not self.connected:
-            return
-        state, (known, live, drained, verdicts) = self._state, reply.result()
-        self.totals.settle(verdicts)
-        self.unsent_drains = dict(self.unsent_drains.items() - drains.items())
-        if self._member and not known:
-            log.warning("Redis has lost its data; restoring what this gateway knows")
-            self.unsent_drains = dict.fromkeys(state.drained, True) | self.unsent_drains
-            self._rejoin()
-        peers = {name.decode() for name in live} - {state.name}
-        wanted = {name.decode(): True for name in drained} | self.unsent_drains
-        drained = {name for name, on in wanted.items() if on}
-        if monotonic() >= self._trusted_from:
-            self._gateways, self._ledger.share = max(len(peers) + 1, self._at_least), 1.0
-        else:
-            peers, drained = peers | state.peers, drained | (state.drained - drains.keys())
-        if (peers, drained) != (state.peers, state.drained):
-            state.peers, state.drained = peers, drained
-            state.changed()
-        self._member = True
-        self._tried.set()
-        if self._due or self.totals.wanted:
-            self.link.nudge()
-
-    def _rejoin(self) -> None:
-        if self._tried.is_set():
-            self._trusted_from = monotonic() + SETTLE
-            self._ledger.share = 1 / self._gateways
-        self._restated = -RESTATE
-        self.on_rejoin()
-        self.flush()
-
-    def _lost(self, why: str) -> None:
-        if self.connected or not self._tried.is_set():
-            share = f"1/{self._gateways} of each limit"
-            log.warning("Redis is unavailable (%s); this gateway keeps to %s", why, share)
-        self.connected = False
-        self._ledger.share = 1 / self._gateways
-        self.totals.give_up()
-        self._state.peers = set()
-        self._state.changed()
-        self._broken.set()
-        self._tried.set()
 
     async def _stay_connected(self) -> None:
         while True:
             try:
-                await self._listen()
-            except (RedisError, OSError) as error:
-                self._lost(describe(error))
+                await self._connect()
+                async with asyncio.TaskGroup() as group:
+                    for job in (self.link.run, self.bulk.run, self._listen, self._beat):
+                        group.create_task(job())
+            except* Exception as errors:
+                self._lost(errors.exceptions[0])
+            finally:
+                self.link.close()
+                self.bulk.close()
+                for connection in (self.link.connection, self.bulk.connection, self._inbox):
+                    await connection.disconnect(nowait=True)
             await asyncio.sleep(HEARTBEAT)
 
+    async def _connect(self) -> None:
+        link, inbox = self.link.connection, self._inbox
+        async with asyncio.timeout(CONNECT_SECONDS + self._settings.timeout):
+            for connection in (link, self.bulk.connection, inbox):
+                await connection.connect()
+            for script in scripts.ALL:
+                await link.send_command("SCRIPT", "LOAD", script)
+                await link.read_response()
+            await inbox.send_command(
+                "SUBSCRIBE", self.channel + "all", self.channel + self._state.name
+            )
+            await inbox.read_response()
+        self.link.open = self.bulk.open = True
+        self._renew_at = 0.0
+
+    async def _beat(self) -> None:
+        while True:
+            self.flush()
+            await asyncio.sleep(HEARTBEAT)
+
+    def _sync(self) -> None:
+        """Leads a round trip with this gateway's totals, if they are due."""
+        if not (self._due or self.totals.wanted):
+            return
+        state, now = self._state, monotonic()
+        if renewing := now >= self._renew_at:
+            self._renew_at = now + RENEW
+            self.bulk.tell("PING")  # or Redis may close it for being idle
+            self.on_renew()
+        drains = dict(self.unsent_drains)
+        command = self.totals.command(state.name, everything=renewing, leaving=self._leaving)
+        self.link.lead(command, partial(self._synced, drains))
+        for replica, on in drains.items():
+            self.link.lead(("SADD" if on else "SREM", scripts.DRAINED, replica), lambda _: None)
+        state.on_flush()
+        self._ledger.changed.clear()
+        self._due = False
+
+    def _synced(self, drains: dict[str, bool], reply: Any) -> None:
+        if reply is None or self._leaving:
+            return
+        state, now, (known, live, drained, verdicts) = self._state, monotonic(), reply
+        self.totals.settle(verdicts)
+        self.unsent_drains = dict(self.unsent_drains.items() - drains.items())
+        recovered, self.connected = not self.connected, True
+        if self._tried.is_set() and (recovered or not known):
+            log.info("Redis is available again" if recovered else "Redis has lost its data")
+            self._trusted_from, self._renew_at, self._due = now + SETTLE, 0.0, True
+            if not known:
+                self.unsent_drains = dict.fromkeys(state.drained, True) | self.unsent_drains
+        self._tried.set()
+
+        # One that has left is a peer a little longer, since its last messages may be on their way.
+        self._seen = {name: at for name, at in self._seen.items() if at > now - SETTLE}
+        self._seen |= {name.decode(): now for name in live}
+        peers = self._seen.keys() - {state.name}
+        if trusted := now >= self._trusted_from:
+            self._gateways = max(len(live), self._at_least)
+        self._ledger.share = 1.0 if trusted else 1 / self._gateways
+        wanted = {name.decode(): True for name in drained} | self.unsent_drains
+        drained = {name for name, on in wanted.items() if on}
+        if recovered or (peers, drained) != (state.peers, state.drained):
+            state.peers, state.drained = peers, drained
+            state.changed()
+        if self._due:
+            self.link.nudge()
+
+    def _lost(self, error: Exception) -> None:
+        if self.connected or not self._tried.is_set():
+            log.warning(
+                "Redis is unavailable (%s); this gateway keeps to 1/%d of each limit",
+                "no answer in time" if isinstance(error, TimeoutError) else error,
+                self._gateways,
+                exc_info=None if isinstance(error, RedisError | OSError) else error,
+            )
+        self.connected = False
+        self._ledger.share = 1 / self._gateways
+        self.totals.give_up()
+        self._seen, self._state.peers = {}, set()
+        self._state.changed()
+        self._tried.set()
+
     async def _listen(self) -> None:
-        async with connect(self._settings) as client, client.pubsub() as inbox:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                for link in (self.link, self.bulk):
-                    await link.client.connection_pool.disconnect()
-                    for script in _SCRIPTS:
-                        await link.client.script_load(script)
-                await inbox.subscribe(self.channel + "all", self.channel + self._state.name)
-                await inbox.get_message(timeout=None)
-            if self._tried.is_set():
-                log.info("Redis is available again")
-            self.connected = True
-            self._broken.clear()
-            self._rejoin()
-            while not self._broken.is_set():
-                if event := await inbox.get_message(
-                    ignore_subscribe_messages=True, timeout=HEARTBEAT
-                ):
-                    self._deliver(event["data"])
+        while True:
+            kind, _channel, data = await self._inbox.read_response()
+            if kind == b"message":
+                self._deliver(data)
 
     def _deliver(self, data: bytes) -> None:
         state = self._state
@@ -187,8 +180,9 @@ class Session:
             message = messages.decode(data)
         except msgspec.DecodeError:
             return  # of a kind that a later release has added
-        if message.sender == state.name or not self.connected:
+        if message.sender == state.name:
             return
+        self._seen[message.sender] = monotonic()
         if message.sender not in state.peers:
             state.peers.add(message.sender)
             state.changed()

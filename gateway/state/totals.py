@@ -4,7 +4,7 @@ All that happened since the last round trip goes into one run of one script.
 """
 
 import asyncio
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,53 +13,62 @@ from gateway.state import scripts
 from gateway.state.link import Command
 
 
+class _Request(NamedTuple):
+    leases: list[Lease]
+    verdict: asyncio.Future[Lease | None]
+
+
 class Totals:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._asking: list[tuple[list[Lease], asyncio.Future[Lease | None]]] = []
-        self._asked: list[tuple[list[Lease], asyncio.Future[Lease | None]]] = []
-        self._leases: list[Lease] = []
+        self._limited: set[Counter] = set()  # Redis needs no other counter
+        self._asking: list[_Request] = []
+        self._asked: list[_Request] = []
 
     def confirm(self, leases: list[Lease]) -> asyncio.Future[Lease | None]:
-        verdict = asyncio.get_running_loop().create_future()
-        self._asking.append((leases, verdict))
-        return verdict
+        """Resolves to a lease that does not fit, in which case none is granted."""
+        self._limited.update(lease.claim.counter for lease in leases)
+        self._asking.append(_Request(leases, asyncio.get_running_loop().create_future()))
+        return self._asking[-1].verdict
 
     @property
     def wanted(self) -> bool:
         return bool(self._asking)
 
-    def command(self, name: str, changed: set[Counter], *, leaving: bool) -> Command:
-        """State the totals of the `changed` counters, and ask for the leases that are waiting."""
+    def command(self, name: str, *, everything: bool, leaving: bool) -> Command:
+        """State the totals that have changed, and ask for the leases that are waiting."""
         ledger = self._ledger
-        self._asked, self._asking = self._asking, []
-        self._leases = [lease for leases, _ in self._asked for lease in leases if lease.amount]
-        counters = list(changed.union(lease.claim.counter for lease in self._leases))
+        self._asked = [_Request([x for x in xs if x.amount], to) for xs, to in self._asking]
+        self._asking = []
+        stated = self._limited if everything else self._limited & ledger.changed
+        counters = list(stated.union(x.claim.counter for xs, _ in self._asked for x in xs))
         index = {counter: position for position, counter in enumerate(counters)}
         totals = [(counter.lifetime, ledger.confirmed(counter)) for counter in counters]
-        asks = [(index[x.claim.counter], x.amount, x.claim.limit) for x in self._leases]
-        keys = [f"{scripts.PREFIX}counter:{counter.name}" for counter in counters]
-        arguments = (name, msgspec.json.encode(totals), msgspec.json.encode(asks), int(leaving))
-        return (len(keys) + 2, scripts.GATEWAYS, scripts.DRAINED, *keys, *arguments)
+        requests = [
+            [(index[lease.claim.counter], lease.amount, lease.claim.limit) for lease in leases]
+            for leases, _ in self._asked
+        ]
+        keys = [scripts.GATEWAYS, scripts.DRAINED]
+        keys += (f"{scripts.PREFIX}counter:{counter.name}" for counter in counters)
+        encode = msgspec.json.encode
+        return scripts.run(scripts.SYNC, keys, name, encode(totals), encode(requests), int(leaving))
 
-    def settle(self, verdicts: list[Any]) -> None:
-        for lease, others in zip(self._leases, verdicts, strict=True):
-            if others < 0:
-                self._ledger.confirm(lease)
-            else:
-                self._ledger.elsewhere[lease.claim.counter] = others
-        self._answer(self._asked)
+    def settle(self, verdicts: list[list[int]]) -> None:
+        asked, self._asked = self._asked, []
+        for request, verdict in zip(asked, verdicts, strict=True):
+            refused = request.leases[verdict[0]] if verdict else None
+            if refused:
+                self._ledger.elsewhere[refused.claim.counter] = verdict[1]
+            self._answer(request, refused)
 
     def give_up(self) -> None:
         """With nobody to ask, what the ledger allowed stands."""
-        waiting, self._asking = self._asked + self._asking, []
-        for leases, _ in waiting:
-            for lease in leases:
-                self._ledger.confirm(lease)
-        self._answer(waiting)
+        waiting, self._asked, self._asking = self._asked + self._asking, [], []
+        for request in waiting:
+            self._answer(request, None)
 
-    def _answer(self, waiting: list[tuple[list[Lease], asyncio.Future[Lease | None]]]) -> None:
-        self._asked = []
-        for leases, verdict in waiting:
-            if not verdict.done():
-                verdict.set_result(next((x for x in leases if x.amount and not x.confirmed), None))
+    def _answer(self, request: _Request, refused: Lease | None) -> None:
+        for lease in () if refused else request.leases:
+            self._ledger.confirm(lease)
+        if not request.verdict.done():
+            request.verdict.set_result(refused)
