@@ -13,7 +13,6 @@ from gateway.policy.ticket import Flight, Patience, Ticket
 ERRORS = 3  # mean errors of margin on a forecast, which covers about 99 in 100
 LEAST_WAIT = 0.2  # of the time allowed
 MOST_WAIT = 0.95  # of a client's timeout: the refusal has to reach it first
-_PREFILL = 1 / FIRST_GUESS_RATE
 
 
 class Forecast:
@@ -29,24 +28,32 @@ class Forecast:
         return self._whole.y
 
     def first_token(self, prompt: float) -> float:
-        return self._first_token.at(prompt, _PREFILL) + ERRORS * self._first_token.error
+        return self._first_token.at(prompt, self._prefill) + ERRORS * self._first_token.error
 
     def first_token_when_idle(self, prompt: float) -> float:
         trends = (self._first_token, self._first_token_alone)
-        return min((trend.at(prompt, _PREFILL) for trend in trends if trend.count), default=0.0)
+        return min(
+            (trend.at(prompt, self._prefill) for trend in trends if trend.count), default=0.0
+        )
 
     def whole(self, output: float) -> float:
         return self._whole.at(output, self._per_token) + ERRORS * self._whole.error
 
     def saw_first_token(self, flight: Flight, seconds: float) -> None:
-        self._first_token.add(flight.fresh, seconds, _PREFILL)
+        self._first_token.add(flight.fresh, seconds, self._prefill)
         if not flight.company:
-            self._first_token_alone.add(flight.fresh, seconds, _PREFILL)
+            self._first_token_alone.add(flight.fresh, seconds, self._prefill)
 
     def saw_end(self, flight: Flight, now: float) -> None:
         self._whole.add(flight.ticket.output, now - flight.sent, self._per_token)
         if flight.first_token is None and flight.prefilled < math.inf:
             self.saw_first_token(flight, min(flight.prefilled, now) - flight.sent)
+
+    @property
+    def _prefill(self) -> float:
+        """Seconds per prompt token: no more than whole prompts have been seen to take."""
+        seen = self._first_token
+        return min(1 / FIRST_GUESS_RATE, seen.y / seen.x if seen.x else math.inf)
 
     @property
     def _per_token(self) -> float:

@@ -18,8 +18,8 @@ from gateway.policy.account import Account, Priority
 from gateway.policy.averages import Rate
 from gateway.policy.ticket import Ticket
 
-CREDIT = 4  # calls' worth of its share that a tenant can be owed
-MAX_WANTING = 5.0
+CREDIT = 16  # calls' worth of its share that a tenant can be owed
+WANTING = 10.0  # seconds after a call of its was turned away for which a tenant is not idle
 
 Entry = tuple[float, int, Ticket]
 
@@ -111,7 +111,7 @@ class FairQueue:
     def remove(self, ticket: Ticket, now: float, *, served: bool = False) -> None:
         group, lane = self._lane(ticket)
         if not served:
-            lane.wanting_until = now + CREDIT * min(ticket.wait_until - ticket.opened, MAX_WANTING)
+            lane.wanting_until = now + WANTING
         group.observe(now)
         lane.by_deadline.remove((self._deadlines.pop(ticket), ticket.number, ticket))
         lane.by_cost.remove((ticket.cost, ticket.number, ticket))
@@ -153,8 +153,8 @@ class FairQueue:
         group.time = max(group.time, group.turns[0][0])
         self.remove(ticket, now, served=True)
         group.served(ticket)
-        self._served += (tokens := ticket.prompt + ticket.output + 1)
-        self.charge(ticket, tokens)
+        self.charge(ticket, tokens := ticket.prompt + ticket.output + 1)
+        self._served += tokens
 
     def charge(self, ticket: Ticket, tokens: int) -> None:
         """Add to what a call has cost. A refund is negative."""
@@ -164,7 +164,9 @@ class FairQueue:
         ticket.charged += tokens
         lane.start += tokens / lane.weight
         if reserve := ticket.account.settings.reserve:
-            lane.reserved_at = min(lane.reserved_at, self._served) + tokens / reserve
+            # What it was served beyond its reserve, while others were idle, is not held against it.
+            ahead = self._served + CREDIT * ticket.cost / reserve
+            lane.reserved_at = min(lane.reserved_at + tokens / reserve, ahead)
         if lane.by_deadline:
             self._activate(group, lane)
 

@@ -19,6 +19,8 @@ from gateway.policy.seats import LatencyLimit, Slots
 from gateway.policy.ticket import Flight, Ticket
 
 HORIZON = 0.1  # seconds of prefill kept in the engine, unless its steps or scrapes take longer
+HORIZONS_PER_TTFT = 10  # or less, if a first-token objective is tight
+SMALL = 4  # a call this many times smaller than another is hardly in its way
 STARVED = 1.0  # seconds without room, after which traffic that bypasses the gateway must share
 PREFILL_SPEEDUP = 32  # roughly how many prompt tokens take as long as one output token
 
@@ -49,6 +51,7 @@ class Gate:
         self.memory = Memory(self.flights)
         self.pace = Pace()
         self.cache = Cache()
+        self.least_horizon = HORIZON
         self.foreign = 0.0
         """Calls on the replica that came through no gateway."""
         self._slots = Slots()
@@ -73,8 +76,12 @@ class Gate:
     def horizon(self) -> float:
         """Long enough to span the time from sending a call to learning that it has started."""
         if self.blind:
-            return max(HORIZON, 2 * self._quickest_start)
-        return max(HORIZON, 2.5 * self.pace.seconds, 2 * self._scrape_interval.mean)
+            return max(self.least_horizon, 2 * self._quickest_start)
+        # A stream tells of its start itself. Any other call's shows only in a scrape.
+        news = (
+            min(self._quickest_start, HORIZON / 2) if self._streams else self._scrape_interval.mean
+        )
+        return max(self.least_horizon, 2.5 * self.pace.seconds, 2 * news)
 
     @property
     def paced(self) -> bool:
@@ -116,9 +123,8 @@ class Gate:
             seats = min(seats, self._latency.limit(now))
         if self.calls + 0.5 > seats * (0.9 if headroom else 1):
             return Shortage("learned_concurrency", seats)
-        # A call leaves headroom up to its own size: small ones are soon out of the way.
         need = self.memory.prompt(flight) + ticket.output
-        kv = self.memory.projected(need + min(headroom, need) + self.elsewhere.unreported)
+        kv = self.memory.projected(need + min(headroom, SMALL * need) + self.elsewhere.unreported)
         return Shortage("kv_projected", kv, of_size=True) if kv > self.memory.ceiling else None
 
     def _judged_by_latency(self, ticket: Ticket) -> bool:
@@ -128,7 +134,8 @@ class Gate:
 
     def depart(self, flight: Flight, now: float) -> None:
         ticket = flight.ticket
-        self._latency.sent(now, alone=not self.flights)
+        if not self.flights:
+            self._latency.woke(now)
         self.flights[flight] = objective = ticket.account.settings.slo.tpot
         self.pace.enter(objective)
         self.memory.add(flight)

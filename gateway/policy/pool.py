@@ -10,7 +10,7 @@ from gateway.policy.averages import Average, Peak
 from gateway.policy.backlog import FIRST_GUESS_RATE
 from gateway.policy.deadlines import Forecast, set_deadlines
 from gateway.policy.fair_queue import FairQueue
-from gateway.policy.gate import HORIZON, Shortage
+from gateway.policy.gate import HORIZON, SMALL, Shortage
 from gateway.policy.health import State
 from gateway.policy.ledger import Ledger
 from gateway.policy.reasons import Reason
@@ -18,7 +18,6 @@ from gateway.policy.routing import NO_REPLICA, Replica, Router
 from gateway.policy.sizing import Sizing
 from gateway.policy.ticket import Flight, Patience, Ticket
 
-OVERTAKE = 4  # a call may pass one that does not fit if it is this many times smaller
 EVIDENCE = (
     8  # calls served from the queue, before its drain rate is grounds to refuse a patient one
 )
@@ -127,7 +126,7 @@ class Pool:
     def _overtaker(self, head: Ticket, now: float, only: Replica | None) -> Flight | None:
         """Small calls use the room that a large one cannot, until they add up to half of it."""
         for ticket in self.queue.cheapest():
-            small = ticket.cost * OVERTAKE <= head.cost and self._overtaken < head.cost / 2
+            small = ticket.cost * SMALL <= head.cost and self._overtaken < head.cost / 2
             if ticket is not head and (small or head.pinned):
                 ticket.estimate()
                 choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now, only)

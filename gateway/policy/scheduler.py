@@ -13,6 +13,7 @@ from enum import Enum, StrEnum, auto
 from gateway.config.schema import Policy
 from gateway.policy.account import Account
 from gateway.policy.door import Door
+from gateway.policy.gate import HORIZON, HORIZONS_PER_TTFT
 from gateway.policy.ledger import Claim, Counter, Ledger
 from gateway.policy.pool import Pool
 from gateway.policy.reasons import Reason, Refusal
@@ -68,7 +69,13 @@ class Scheduler:
             self.pools[name].settings = settings
             self.pools[name].router.max_concurrency = settings.max_concurrency
             self.pools[name].router.observing = self.observing
+        objectives = [
+            t.slo.ttft / HORIZONS_PER_TTFT for t in policy.effective.values() if t.slo.ttft
+        ]
+        self._horizon = min([HORIZON, *objectives])
         for pool in self.pools.values():
+            for replica in pool.router.replicas.values():
+                replica.gate.least_horizon = self._horizon
             for account in gone.values():
                 pool.queue.forget(account)
 
@@ -78,6 +85,7 @@ class Scheduler:
 
     def add_replica(self, pool: str, url: str) -> Replica:
         replica = Replica(url, Counter(f"slots:{pool}:{url}"))
+        replica.gate.least_horizon = self._horizon
         self.pools[pool].router.add(replica)
         return replica
 
@@ -191,6 +199,15 @@ class Scheduler:
         ticket.drops = False
         self._enqueue(ticket, now)
         self.pump(self.pools[ticket.pool], now)
+
+    def turn_back(self, ticket: Ticket, now: float) -> Refusal | None:
+        """A call that was about to start has to wait after all, if there is a place for it."""
+        pool = self.pools[ticket.pool]
+        pool.queue.charge(ticket, -ticket.charged)
+        self._enqueue(ticket, now)
+        self.pump(pool, now)
+        bound = self.door.seat(ticket, now) if ticket.waiting else None
+        return self.beyond(ticket, bound, now) if bound else None
 
     def orphan(self, ticket: Ticket, now: float) -> None:
         """Nobody is listening. A waiting call keeps its place, but is passed over."""

@@ -6,7 +6,11 @@ from gateway.policy.averages import Average, Rate
 
 FIRST_LIMIT = 8
 DOUBLING = 0.15  # seconds; hundreds of calls are let in within the first second
-TOLERANCE = 4.0  # batching at full throughput makes a call a few times slower than it is alone
+FORGET = 60.0  # seconds after which an idle replica starts afresh
+# Batching at full throughput makes a call a few times slower than it is alone. One measured
+# in a crowd has been slowed by that already.
+TOLERANCE_ALONE = 4.0
+TOLERANCE_IN_A_CROWD = 1.5
 
 
 class Slots:
@@ -52,25 +56,27 @@ class LatencyLimit:
 
     Time per token grows no faster than concurrency. So a call that took twice its target among `n`
     others suggests `n / 2`, and following such suggestions converges (compare Netflix's gradient
-    limiter). Before any call has been answered, the limit doubles as time passes.
+    limiter). Until a call has come back too slow, the limit simply doubles as time passes.
     """
 
     def __init__(self) -> None:
-        self._limit = math.inf
-        self._first_sent: float | None = None
+        self._limit: float | None = None
+        self._ramp = (0.0, float(FIRST_LIMIT))  # since when it has been doubling, and from what
         self._recent = Average(8)
-        self._best = math.inf
+        self._usual = math.inf  # the slowness up to which the engine is taken not to be queueing
+        self._too_slow_at = 0.0
 
     def limit(self, now: float) -> float:
-        if self._recent.count:
+        if self._limit is not None:
             return self._limit
-        if self._first_sent is None:
-            return FIRST_LIMIT
-        return float(FIRST_LIMIT * 2 ** min((now - self._first_sent) / DOUBLING, 32))
+        since, start = self._ramp
+        return float(start * 2 ** min((now - since) / DOUBLING, 32))
 
-    def sent(self, now: float, *, alone: bool) -> None:
-        if alone:
-            self._first_sent = now
+    def woke(self, now: float) -> None:
+        """The replica was idle, and is being sent a call."""
+        self._ramp = (now, FIRST_LIMIT)
+        if now - self._too_slow_at > FORGET:
+            self._limit = None
 
     def finished(
         self, slowness: float, among: float, objective: float, now: float, *, blind: bool
@@ -79,13 +85,17 @@ class LatencyLimit:
 
         An engine that reports no queue is also taken to have one when it is much slower than usual.
         """
-        self._limit = self.limit(now)
         self._recent.add(slowness)
-        self._best = self._recent.mean if among <= 1 else min(self._best, self._recent.mean)
-        target = min(objective, TOLERANCE * self._best if blind else math.inf)
-        suggested = max(among * target / self._recent.mean, 2.0)
-        if self._recent.mean > target:
-            limit = min(self._limit, among)
-            self._limit = min(self._limit, limit + (suggested - limit) / max(limit / 2, 1))
+        mean = self._recent.mean
+        tolerable = mean * max(TOLERANCE_ALONE / among**0.25, TOLERANCE_IN_A_CROWD)
+        self._usual = tolerable if among <= 1 else min(self._usual, tolerable)
+        target = min(objective, self._usual if blind else math.inf)
+        suggested = max(among * target / mean, 2.0)
+        if mean > target:
+            limit = min(self._limit or math.inf, among)
+            self._limit = max(limit + min(suggested - limit, 0) / max(limit / 2, 1), 2.0)
+            self._too_slow_at = now
+        elif self._limit is None:
+            self._ramp = (now, max(2 * among, FIRST_LIMIT))
         elif suggested > self._limit:
             self._limit += min((suggested - self._limit) / max(self._limit / 2, 1), 2.0)

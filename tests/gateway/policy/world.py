@@ -1,4 +1,4 @@
-"""The real policies and the real engine scheduler, joined by a simulated network in virtual time."""
+"""The real policies and the real engine scheduler, joined in virtual time."""
 
 import heapq
 import itertools
