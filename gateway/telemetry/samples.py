@@ -34,7 +34,9 @@ class Samples(defaultdict[Family, defaultdict[Labels, float]]):
         return copy
 
     def encode(self) -> bytes:
-        return msgspec.msgpack.encode({f.name: list(values.items()) for f, values in self.items()})
+        return msgspec.msgpack.encode(
+            {f.name: [(k, float(v)) for k, v in values.items()] for f, values in self.items()}
+        )
 
     def merge(self, encoded: bytes) -> None:
         """Add another worker's."""
