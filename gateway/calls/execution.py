@@ -58,6 +58,10 @@ class Executor:
             flight = call.flight or await self._turn(call, give_up)
             if flight.slot and await self.state.confirm([flight.slot]):
                 self.dispatcher.land(call, Landing.NEUTRAL)  # another gateway took the slot first
+                if not call.executions:
+                    await self.places.wait_after_all(ticket)
+                    continue
+                give_up = give_up or monotonic() + ticket.account.settings.max_wait
             else:
                 member = self.fleet.member(flight)
                 if (failure := await self._fly(call, flight, member, policy)) is None:

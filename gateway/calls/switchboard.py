@@ -24,6 +24,8 @@ from gateway.policy.scheduler import Retry
 from gateway.policy.ticket import Patience, Ticket
 from gateway.wire.endpoints import Api
 
+CONFIRMED_WITHIN = 0.05  # the usual time for the fleet to agree to a slot
+
 
 class Switchboard:
     def __init__(self, policy: Policy, executor: Executor, keeper: Keeper) -> None:
@@ -138,6 +140,8 @@ class Switchboard:
             else:
                 falls_back = ticket.may_fall_back and now < ticket.due
                 wake = min(wake, refuse_at, ticket.due if falls_back else refuse_at)
+        elif call.flight and call.flight.slot and not call.flight.slot.confirmed:
+            wake = min(wake, now + CONFIRMED_WITHIN)  # it may yet have to wait
         if now >= gone_at:  # a load balancer may be hiding the disconnect
             line.reader.fail(Refusal(Reason.CLIENT_TIMEOUT))
         elif wake < float("inf"):
