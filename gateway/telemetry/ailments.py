@@ -12,7 +12,7 @@ class Entry(NamedTuple):
 
 
 class Ailment(Enum):
-    """In the order in which findings are shown: causes before their symptoms."""
+    """In the order in which findings are shown."""
 
     REPLICA_DOWN = Entry(
         "critical",
@@ -50,7 +50,7 @@ class Ailment(Enum):
     KV_PRESSURE = Entry(
         "warning",
         "KV pressure or preemption",
-        "With no overload, latency has risen by half while KV use is over 80% or the engines "
+        "With a flat queue, latency has risen by half while KV use is over 80% or the engines "
         "preempt; or they preempt once in every ten calls.",
         "Contexts have outgrown the KV cache. Look for longer prompts or outputs, and for traffic "
         "that bypasses the gateway. Give the engines more KV memory, or long contexts a pool of "
@@ -59,7 +59,8 @@ class Ailment(Enum):
     SLOWDOWN = Entry(
         "warning",
         "The engines have slowed down",
-        "Time per token has doubled, with KV to spare and no more tokens delivered than before.",
+        "Time per token has doubled, with KV to spare and no more tokens generated or delivered "
+        "than before.",
         "Compare the replicas' time per token, and drain one that stands out. Look for a "
         "throttled or shared GPU, a new engine version, or traffic that bypasses the gateway.",
     )

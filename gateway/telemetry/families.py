@@ -15,7 +15,7 @@ class Family:
     help: str
     buckets: tuple[float, ...] = ()
     additive: bool = True
-    """Whether workers' values add up. If not, each worker sees the same thing and one is asked."""
+    """Whether workers' values add up. If not, each worker sees much the same thing."""
 
 
 FAMILIES: dict[str, Family] = {}
@@ -91,6 +91,7 @@ OPEN_ATTEMPTS = _gauge("open_attempts", "", "HTTP requests that have not been an
 UPLOAD_BYTES = _gauge("upload_bytes", "", "Request bodies that are still arriving.")
 REPLAY_BYTES = _gauge("replay_bytes", "", "Output that is kept for retries.")
 
+OBJECTIVE = _view("objective_seconds", "tenant objective", "A tenant's slo.ttft or slo.tpot.")
 PRESSURE = _view("pressure", "pool", "The highest of a pool's signals. At 1 it is full.")
 SIGNALS = _view("pressure_signal", "pool signal", "Each of kv, prefill, latency, queue and errors.")
 DESIRED = _view("desired_replicas", "pool", "Enough for the served and the refused demand.")

@@ -61,7 +61,7 @@ class Figures(NamedTuple):
     def with_worker(self, other: "Figures") -> "Figures":
         """The same stretch, with another worker's part added."""
         shared = self._fields.index("seconds")
-        return Figures(*total((self, other))[:shared], *(self if self.seconds else other)[shared:])
+        return Figures(*total((self, other))[:shared], *self[shared:])
 
     def mean(self, amount: float) -> float:
         """A count's rate per second, or a level's mean."""
@@ -84,6 +84,16 @@ class Figures(NamedTuple):
     def queue(self) -> float:
         """Mean calls waiting, in the gateway or inside an engine."""
         return self.mean(self.high + self.normal + self.low + self.engine_waiting)
+
+    @property
+    def batch(self) -> float:
+        """Mean calls running on a replica."""
+        return ratio(self.engine_running, self.replicas) or 0.0
+
+    @property
+    def throughput(self) -> float:
+        """Tokens delivered per replica and second."""
+        return ratio(self.tokens, self.replicas) or 0.0
 
     @property
     def first_token(self) -> float | None:

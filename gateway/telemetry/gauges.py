@@ -2,12 +2,13 @@
 
 from time import monotonic
 
+from gateway.config.schema import Policy
 from gateway.core import Core
 from gateway.policy.account import Priority
 from gateway.policy.door import BYTES
 from gateway.policy.health import State
 from gateway.telemetry import families as m
-from gateway.telemetry.samples import Samples
+from gateway.telemetry.samples import Labels, Samples
 from gateway.upstream.canary import STRIKES
 from gateway.upstream.member import Member
 
@@ -42,6 +43,12 @@ def measure(core: Core) -> Samples:
     for family, value in whole.items():
         samples[family][()] = value
     return samples
+
+
+def objectives(policy: Policy) -> dict[Labels, float]:
+    """Apart from `measure`, which runs all the time and should not visit every idle tenant."""
+    tenants = policy.effective.items()
+    return {(name, key): limit for name, tenant in tenants for key, limit in tenant.slo if limit}
 
 
 def _measure_replica(samples: Samples, place: tuple[str, str], member: Member, now: float) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from gateway.core import Core
+from gateway.telemetry import families as m
 from gateway.telemetry.access_log import Record
-from gateway.telemetry.gauges import measure
+from gateway.telemetry.gauges import measure, objectives
 from gateway.telemetry.history import STEP, History, Past, combine
 from gateway.telemetry.samples import Samples
 from gateway.telemetry.status import series, status
@@ -46,6 +47,7 @@ class Observer:
 
     async def metrics(self) -> bytes:
         samples, _ = await self._gather()
+        samples[m.OBJECTIVE].update(objectives(self._core.policy))
         return await asyncio.to_thread(samples.render)
 
     async def status(self, *, with_series: bool) -> dict[str, Any]:

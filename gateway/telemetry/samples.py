@@ -39,11 +39,18 @@ class Samples(defaultdict[Family, defaultdict[Labels, float]]):
         )
 
     def merge(self, encoded: bytes) -> None:
-        """Add another worker's."""
+        """Add another worker's, where they add up.
+
+        Where they do not, a counter takes the highest, so that it does not seem to restart when
+        another worker is asked. So does a gauge of the process, such as the event loop's lag.
+        """
         for name, values in msgspec.msgpack.decode(encoded, type=_Encoded).items():
-            if (family := FAMILIES[name]).additive:
-                for labels, value in values:
+            family = FAMILIES[name]
+            for labels, value in values:
+                if family.additive:
                     self[family][labels] += value
+                elif family.kind == "counter" or not labels:
+                    self[family][labels] = max(self[family][labels], value)
 
     def render(self) -> bytes:
         """In Prometheus's text format."""

@@ -9,7 +9,7 @@ export function chart(figure, { title, layers, format, least }, { span, points }
 
   const { width, height } = plot.getBoundingClientRect();
   const em = parseFloat(getComputedStyle(plot).fontSize);
-  const [left, bottom] = [3.4 * em, height - 1.6 * em];
+  const [left, bottom] = [4.2 * em, height - 1.6 * em];
   const stacked = (point, count) =>
     layers.slice(0, count).reduce((sum, { field }) => sum + (point[field] ?? 0), 0);
   const top = roundUp(Math.max(least, ...points.map((point) => stacked(point, layers.length))));

@@ -2,7 +2,7 @@
 
 import { duration, html, meter, number, percent, plural, rate } from "./elements.js";
 
-const MOST_TENANTS = 12;
+const MOST_TENANTS = 10;
 const ROOMY = 9; // replicas that are shown with all their figures
 const PRIORITIES = ["high", "normal", "low"];
 
@@ -79,7 +79,7 @@ function replicaCard(url, replica) {
   const card = html(
     "div",
     `replica is-${word}`,
-    html("span", "name", url.replace(/^https?:\/\//, "")),
+    html("span", "name", html("bdi", "", url.replace(/^https?:\/\//, ""))),
     html("b", tone, word),
     meter(kv_usage, kv_usage >= 0.9 ? "warn" : "high"),
     html("small", "", figures.join(" · ")),

@@ -44,10 +44,10 @@ function tiles({ recent, queued, running, max_queued, orphans }) {
   const cost = recent.cost_per_million_tokens;
   return [
     ["Goodput", rate(recent.goodput), `${percent(recent.on_time)} on time`],
-    ["Refused", percent(recent.refused_share), `${rate(recent.refused)} of attempts`],
+    ["Refused", percent(recent.refused_share), rate(recent.refused)],
     ["Queued", number(queued), `limit ${number(max_queued)}`],
-    ["Running", number(running), plural(orphans, "orphan")],
-    ["Retries joined", rate(recent.joined), "no new work"],
+    ["Running", number(running), "calls on replicas"],
+    ["Retries joined", rate(recent.joined), `${number(orphans)} awaited`],
     ["Work wasted", percent(recent.wasted_share), "of tokens"],
     ...(cost ? [["Cost", number(cost), "per 1M tokens delivered"]] : []),
   ].map(([label, value, note]) =>
@@ -57,7 +57,8 @@ function tiles({ recent, queued, running, max_queued, orphans }) {
 
 function finding({ severity, title, evidence, advice }) {
   const lines = evidence.map((line) => html("p", "", line));
-  return html("article", severity, html("h2", "", title), ...lines, html("p", "faint", advice));
+  const words = advice.split("`").map((text, index) => (index % 2 ? html("code", "", text) : text));
+  return html("article", severity, html("h2", "", title), ...lines, html("p", "faint", ...words));
 }
 
 function verdict(text, tone) {
