@@ -86,8 +86,8 @@ def supervise(listeners: Listeners, work: Callable[[Siblings], None]) -> bool:
 
     with tempfile.TemporaryDirectory(prefix="tidegate-") as name:
         folder = Path(name)
-        for number in SIGNALS:
-            signal.signal(number, forward)
+        for forwarded in SIGNALS:
+            signal.signal(forwarded, forward)
         for number in range(len(listeners)):
             start(number)
         while workers:

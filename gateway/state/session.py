@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 import msgspec
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import RedisError
 
 from gateway.config.schema import Redis as Settings
@@ -35,8 +36,9 @@ class Session:
         self, settings: Settings, state: MemoryState, ledger: Ledger, gateways: int
     ) -> None:
         self._pool = pool = connections(settings)  # its connections refer to it only weakly
-        self.link = Link(pool.make_connection(), settings.timeout)
-        self.bulk = Link(pool.make_connection(), settings.timeout + BULK_SECONDS)
+        new: Callable[[], AbstractConnection] = pool.make_connection
+        self.link = Link(new(), settings.timeout)
+        self.bulk = Link(new(), settings.timeout + BULK_SECONDS)
         self.link.preface = self._sync
         self.connected = False
         self.totals = Totals(ledger)
@@ -44,7 +46,7 @@ class Session:
         self.channel = f"{scripts.PREFIX}{pool.connection_kwargs.get('db', 0)}:to:"
         self.unsent_drains: dict[str, bool] = {}
         self.on_renew: Callable[[], None] = lambda: None
-        self._inbox = pool.make_connection()
+        self._inbox = new()
         self._settings = settings
         self._state = state
         self._ledger = ledger
