@@ -115,6 +115,11 @@ class ChatRequest(Request):
         return array("I", tokenizer.encode_chat(self.turns(), self.ending))
 
 
+class TokenizeRequest(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
 _Body = TypeVar("_Body")
 
 

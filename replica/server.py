@@ -18,7 +18,7 @@ from replica.engine import Engine, Execution
 from replica.errors import RequestError, StartupError
 from replica.metrics import Detail, Metrics
 from replica.reply import Reply, error_body
-from replica.request import ChatRequest, CompletionRequest, Request, parse
+from replica.request import ChatRequest, CompletionRequest, Request, TokenizeRequest, parse
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class Api:
         app = web.Application(client_max_size=MAX_BODY, middlewares=[self._guard])
         app.router.add_post("/v1/chat/completions", partial(self._generate, ChatRequest))
         app.router.add_post("/v1/completions", partial(self._generate, CompletionRequest))
+        app.router.add_post("/tokenize", self._tokenize)
         app.router.add_get("/v1/models", partial(self._models, int(time.time())))
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
@@ -80,6 +81,14 @@ class Api:
         finally:
             if self.abort_on_disconnect:
                 self.engine.end(execution)
+
+    async def _tokenize(self, http: web.Request) -> web.Response:
+        request, runner = parse(await http.read(), TokenizeRequest), self.engine.runner
+        if len(request.prompt) > runner.context * runner.tokenizer.longest_token:
+            raise RequestError(f"The prompt is longer than the context of {runner.context} tokens.")
+        tokens = list(runner.tokenizer.encode(request.prompt, special=request.add_special_tokens))
+        answer = {"count": len(tokens), "max_model_len": runner.context, "tokens": tokens}
+        return web.json_response(answer)
 
     async def _models(self, created: int, _: web.Request) -> web.Response:
         model = {

@@ -17,7 +17,8 @@ class Tokenizer(Protocol):
     longest_token: int  # in characters: lets a huge prompt be refused without tokenising it
     stop_tokens: frozenset[int]
 
-    def encode(self, text: str) -> Iterable[int]: ...
+    def encode(self, text: str, *, special: bool = True) -> Iterable[int]:
+        """With `special`, also the tokens that the model expects around a prompt."""
 
     def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]: ...
 
@@ -36,7 +37,7 @@ class ByteTokenizer:
     longest_token = 1
     stop_tokens = frozenset({END})
 
-    def encode(self, text: str) -> Iterable[int]:
+    def encode(self, text: str, *, special: bool = True) -> Iterable[int]:
         return iter(text.encode())
 
     def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]:

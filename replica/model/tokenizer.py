@@ -28,8 +28,8 @@ class HubTokenizer:
         self.stop_tokens = stop_tokens
         self.longest_token: int = max(map(len, self._tokenizer.get_vocab()))
 
-    def encode(self, text: str) -> Iterable[int]:
-        return list(self._tokenizer.encode(text).ids)
+    def encode(self, text: str, *, special: bool = True) -> Iterable[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
 
     def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]:
         if self._template is None:
@@ -42,7 +42,7 @@ class HubTokenizer:
             text = self._template.render(messages=messages, add_generation_prompt=ending == "reply")
         except TemplateError as error:
             raise RequestError(f"The chat template refused these messages: {error}") from None
-        return list(self._tokenizer.encode(text.partition(seam)[0], add_special_tokens=False).ids)
+        return self.encode(text.partition(seam)[0], special=False)
 
     def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
         stream = DecodeStream(list(context), skip_special_tokens=True)

@@ -35,6 +35,13 @@ async def test_the_openai_sdk_reads_every_kind_of_reply(sim):
         assert (model.id, model.owned_by) == ("test-model", "tinygpt")
 
 
+async def test_tokenize_answers_as_vllm_does(sim):
+    answer = await sim.answer("/tokenize", prompt="hé", add_special_tokens=False)
+    assert answer == {"count": 3, "max_model_len": 4096, "tokens": [104, 195, 169]}
+    for body in ({}, {"prompt": "x" * 4097}):
+        assert (await sim.post("/tokenize", **body)).status == 400
+
+
 @pytest.mark.parametrize("continuous", [False, True])
 async def test_a_stream_is_a_role_then_tokens_then_usage_then_done(sim, continuous):
     options = {"include_usage": True, "continuous_usage_stats": continuous}
