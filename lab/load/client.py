@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import aiohttp
 
+from lab.load.budget import Budget
 from lab.load.prompts import Prompts
 from lab.load.replies import FIRST_OUTPUT, Outcome, Usage, judge
 from lab.load.retries import pause_before_retry
@@ -88,6 +89,7 @@ class Client:
     ) -> None:
         self._route, self._tenants, self._prompts = route, headers, prompts
         self._rng = Random(seed)
+        self._budgets: dict[str, Budget] = {}  # by tenant
 
     async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
@@ -104,6 +106,10 @@ class Client:
         due = monotonic() if due is None else due
         record = Record(call, lag=max(0, monotonic() - due))
         body = self._prompts.body(call)
+        budget = None
+        if call.retry_budget:
+            budget = self._budgets.setdefault(call.tenant, Budget(call.retry_budget))
+            budget.deposit(monotonic())
         while True:
             began = monotonic()
             attempt = await self._attempt(record, body, due)
@@ -122,7 +128,7 @@ class Client:
                 call.backoff,
                 self._rng.random(),
             )
-            if pause is None:
+            if pause is None or (budget and not budget.withdraw(monotonic())):
                 return record
             await asyncio.sleep(pause)
 

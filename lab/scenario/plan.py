@@ -13,7 +13,7 @@ from random import Random
 
 from lab.errors import LabError
 from lab.scenario.lengths import Length
-from lab.scenario.schema import Phase, Scenario, Shape, Tenant
+from lab.scenario.schema import Phase, RetryBudget, Scenario, Shape, Tenant
 from lab.scenario.trace import read_trace
 
 MAX_CALLS = 1_000_000  # a plan and its records are held in memory, about a kilobyte a call
@@ -36,6 +36,7 @@ class Call:
     timeout: float = 600
     attempts: int = 1
     backoff: float = 0
+    retry_budget: RetryBudget | None = None
     key: str | None = None
     bypass: bool = False
     disconnect_after: float | None = None
@@ -142,6 +143,7 @@ class Traffic:
             timeout=client.timeout[int(patience * len(client.timeout))],
             attempts=client.attempts,
             backoff=client.backoff,
+            retry_budget=client.retry_budget,
             bypass=bypasses < client.bypass,
         )
         call.output = min(call.output, shape.max_tokens or call.output)

@@ -65,6 +65,14 @@ class Fleet(Section):
         return self
 
 
+class RetryBudget(Section):
+    """A tenant's clients give up rather than exceed it."""
+
+    share: Annotated[float, Field(ge=0)] = 0.1  # retries, for each first attempt in the window
+    window: Pause = 10  # as in Finagle
+    floor: NonNegativeInt = 10  # further retries in a window, so that a quiet tenant has some
+
+
 class Client(Section):
     """How calls are made. The defaults are the OpenAI SDK's."""
 
@@ -74,6 +82,7 @@ class Client(Section):
     )
     attempts: PositiveInt = 3
     backoff: Duration = 0.5  # the first pause; it doubles, up to 16 times this
+    retry_budget: RetryBudget | None = None
     idempotency_keys: Share = 0
     bypass: Share = 0  # sent straight to a replica
     disconnects: Share = 0  # first attempts that lose their connection...

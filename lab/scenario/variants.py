@@ -15,7 +15,7 @@ M = TypeVar("M", bound=BaseModel)
 _DIMENSION = dict.fromkeys(("rate", "speed", "prefill_rate"), -1) | dict.fromkeys(
     (
         *("duration", "at", "lasts", "every", "settle", "ttft", "tpot", "queue_timeout"),
-        *("timeout", "backoff", "disconnect_within", "step_ms", "decode_ms"),
+        *("timeout", "backoff", "window", "disconnect_within", "step_ms", "decode_ms"),
     ),
     1,
 )

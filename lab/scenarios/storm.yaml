@@ -16,9 +16,10 @@ arms:
   retries-off: {via: direct, client: {attempts: 1}}
   no-cancellation: {via: direct, engine: {abort_on_disconnect: false}}
   cancellation: {via: direct}
-  retry-budget: {via: tidegate, policy: {defaults: {coalesce: "off"}}}
+  retry-budget: {via: direct, client: {retry_budget: {share: 0.1}}}
   no-grace: {via: tidegate, policy: {defaults: {coalesce: {grace: 0s}}}}
   tidegate: {via: tidegate}
+  coalesce-off: {via: tidegate, policy: {defaults: {coalesce: "off"}}}
   nginx: {via: nginx}
   vllm-router: {via: vllm-router}
   smg: {via: smg}

@@ -13,6 +13,7 @@ from lab.load.loops import open_loop
 from lab.load.prompts import Prompts
 from lab.load.retries import pause_before_retry
 from lab.scenario.plan import Call
+from lab.scenario.schema import RetryBudget
 from tests.lab.load.test_replies import delta, stream
 
 SOON = {"retry-after-ms": "1"}
@@ -118,3 +119,14 @@ async def test_the_open_loop_waits_for_no_reply(serve):
     async with client:
         await open_loop(client, [Call("a", 20, 2, stream=False)] * 150, 0, records.append)
     assert [record.outcome for record in records] == ["delivered"] * 150
+
+
+async def test_a_tenants_calls_share_a_retry_budget(serve):
+    async def handler(request):
+        return web.Response(status=503, headers=SOON)
+
+    budget = RetryBudget(share=0, window="1h", floor=3)
+    _, client = await serve(handler)
+    async with client:
+        calls = [Call("a", 20, 2, tenant=name, attempts=3, retry_budget=budget) for name in "aaab"]
+        assert [(await client.make(call)).attempts for call in calls] == [3, 2, 1, 3]
