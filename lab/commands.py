@@ -5,7 +5,7 @@ import io
 import re
 import signal
 import sys
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -20,6 +20,10 @@ from typer import Argument, Option
 
 from gateway.config.document import DocumentError
 from lab import up as demo
+from lab.bench import cost
+from lab.bench import engine as engine_bench
+from lab.bench import overhead as overhead_bench
+from lab.bench.figures import Findings
 from lab.drill.session import Drill
 from lab.drill.stage import Target
 from lab.errors import LabError
@@ -35,7 +39,7 @@ from lab.sweep.walls import Goal
 SHAPES = ("128x64", "512x128", "1536x256")  # the largest fits a context of 2,048
 T = TypeVar("T")
 app = typer.Typer(
-    help="Local fleets, overload drills and capacity sweeps.",
+    help="Local fleets, overload drills, capacity sweeps and benchmarks.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -154,7 +158,7 @@ def run(
             engines = [_base_url(url) for url in engine or []]
             arms["target"] = Target(_base_url(target), model, _keys(chosen, key or []), engines)
         else:
-            arms |= _arms(chosen, arm or list(chosen.arms))
+            arms |= {name: chosen.arms[name] for name in _chosen("arm", arm, list(chosen.arms))}
         folder = out or Path("results") / path.stem
         folder.mkdir(parents=True, exist_ok=True)
         numbers = seed or range(1, seeds + 1)
@@ -166,10 +170,11 @@ def run(
     raise typer.Exit(results.failed)
 
 
-def _arms(scenario: Scenario, names: list[str]) -> dict[str, Arm]:
-    for name in set(names) - scenario.arms.keys():
-        raise LabError(f"there is no arm '{name}'; the arms are: {', '.join(scenario.arms)}")
-    return {name: scenario.arms[name] for name in names}
+def _chosen(kind: str, names: list[str] | None, known: Sequence[str]) -> list[str]:
+    """All that are known, unless some are named."""
+    for name in set(names or []) - set(known):
+        raise LabError(f"there is no {kind} '{name}'; the {kind}s are: {', '.join(known)}")
+    return list(dict.fromkeys(names or known))
 
 
 def _keys(scenario: Scenario, pairs: list[str]) -> dict[str, str]:
@@ -227,3 +232,52 @@ def _pause(option: str, text: str) -> float:
         return TypeAdapter[float](Pause).validate_python(text)
     except ValidationError:
         raise LabError(f"{option} {text}: expected a duration, such as 50ms or 1.5s") from None
+
+
+def _only(known: Sequence[str]) -> Any:
+    return Option(help=f"Only this one; repeatable: {', '.join(known)}.")
+
+
+@app.command()
+def overhead(
+    case: Annotated[list[str] | None, _only(overhead_bench.CASES)] = None,
+    arm: Annotated[list[str] | None, _only(cost.ARMS)] = None,
+    seconds: Annotated[float, Option(min=0.01, max=5, help="Of load, for a sample.")] = 1,
+    rounds: Annotated[int, Option(min=1, max=100, help="Samples of each figure.")] = 3,
+    out: Annotated[Path, Option(help="Folder for the report.")] = Path("results/overhead"),
+) -> None:
+    """Measure what the gateway itself costs, beside other proxies."""
+    console = _console()
+    with _explained():
+        cases, arms = _chosen("case", case, overhead_bench.CASES), _chosen("arm", arm, cost.ARMS)
+        work = overhead_bench.overhead(cases, arms, cost.Effort(seconds, rounds), out, console)
+        _publish("Overhead", _until_stopped(work), out, console)
+
+
+@app.command()
+def engine(
+    arm: Annotated[list[str] | None, _only(engine_bench.ARMS)] = None,
+    batch: Annotated[
+        list[int] | None, Option(min=1, max=256, help="Repeatable. Default: 1, 8 and 32.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, max=100, help="Samples of each figure.")] = 3,
+    out: Annotated[Path, Option(help="Folder for the report.")] = Path("results/engine"),
+) -> None:
+    """Measure the replica's speed on one core, beside transformers and llama.cpp."""
+    console = _console()
+    with _explained():
+        arms, batches = _chosen("arm", arm, engine_bench.ARMS), batch or engine_bench.BATCHES
+        work = engine_bench.engine(arms, batches, rounds, out, console)
+        _publish("Engine", _until_stopped(work), out, console)
+
+
+def _publish(title: str, findings: Findings, folder: Path, console: Console) -> None:
+    from lab.report.page import page
+
+    shown = [figures.table() for figures in findings.figures if figures.samples]
+    _show(console, findings.summary, shown, findings.warnings)
+    if shown:
+        _save(
+            folder, findings, page(title, findings.summary, findings.warnings, shown, {}), console
+        )
+    raise typer.Exit(findings.failed or not shown)

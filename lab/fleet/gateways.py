@@ -97,12 +97,13 @@ class Gateway:
         self.child = self._processes.start(self._name, argv)
         await self._processes.ready(self.child, f"{self.url}/ready")
 
-    def reload(self) -> None:
-        """Swap in a policy that really differs: it has a new tenant, who sends nothing."""
+    def reload(self) -> str:
+        """Swap in a policy that really differs: it has a new tenant, whose key is returned."""
         self._reloads += 1
         idle = f"idle-{self._reloads}"
         self._write(merged(self._policy, {"tenants": {idle: {"keys": [idle]}}}))
         self.child.process.send_signal(signal.SIGHUP)
+        return idle
 
     async def command(self, verb: str, replica: str) -> None:
         """Run `tidegate drain` or `tidegate undrain`, as an operator would."""

@@ -59,9 +59,9 @@ class Child:
         tail = self.log.read_text(errors="replace").splitlines()[-12:]
         return LabError("\n  ".join([f"{self.name} {what}. The end of {self.log}:", *tail]))
 
-    async def exited(self) -> int:
+    async def exited(self, poll: float = _POLL) -> int:
         while self.alive:
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(poll)
         return self.process.returncode
 
     async def stop(self, patience: float) -> None:
@@ -76,8 +76,10 @@ class Child:
 class Processes:
     """Starts children, each with a log in `folder`, and kills those that are left at the end."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, core: int | None = None) -> None:
         self.folder = folder
+        # Pinned from their first instruction: runtimes size their thread pools as they start.
+        self._pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
         self._children: list[Child] = []
 
     async def __aenter__(self) -> Self:
@@ -104,7 +106,7 @@ class Processes:
         restarted = any(child.name == name for child in self._children)
         with log.open("ab" if restarted else "wb") as output:
             process = subprocess.Popen(
-                argv,
+                [*self._pin, *argv],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -113,6 +115,14 @@ class Processes:
             )
         self._children.append(Child(name, process, log))
         return self._children[-1]
+
+    async def output(self, name: str, argv: Sequence[str]) -> str:
+        """Run a command to its end, and return what it printed."""
+        (self.folder / f"{name}.log").unlink(missing_ok=True)
+        child = self.start(name, argv)
+        if await child.exited(poll=0.002) != 0:
+            raise child.failure("failed")
+        return child.log.read_text(errors="replace")
 
     async def get(self, url: str) -> bytes | None:
         """The page, or None unless it is a 200."""

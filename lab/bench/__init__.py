@@ -1,0 +1,1 @@
+"""Benchmarks: what the gateway costs and how fast the replica is, each beside its peers."""

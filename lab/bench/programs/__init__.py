@@ -1,0 +1,1 @@
+"""Programs that a benchmark starts as processes. The lab never imports them."""
