@@ -14,6 +14,7 @@ from gateway.calls.keeper import Keeper
 from gateway.calls.places import Places
 from gateway.calls.switchboard import Switchboard
 from gateway.config.schema import Policy
+from gateway.policy.pressure import pressure
 from gateway.policy.reasons import Reason, Refusal
 from gateway.policy.scheduler import Scheduler
 from gateway.state.interface import State
@@ -31,6 +32,7 @@ class Core:
         self.policy = policy
         self.policy_error: str | None = None
         """Why the policy file's last edit is not in force."""
+        self.stopping = False
         self.lags: deque[float] = deque(maxlen=20)
         self.scheduler = scheduler = Scheduler(policy, random.Random())
         self.state = state = _state(policy, scheduler, workers)
@@ -50,12 +52,12 @@ class Core:
     @property
     def ready(self) -> bool:
         pools = self.scheduler.pools.values()
-        return self.switchboard.accepting and any(pool.router.usable() for pool in pools)
+        return not self.stopping and any(pool.router.usable() for pool in pools)
 
     def configure(self, policy: Policy) -> None:
         """Swap the policy. What can fail comes first, so that a bad one changes nothing."""
         authorities: dict[Path | None, ssl.SSLContext] = {
-            pool.ca: ssl.create_default_context(cafile=pool.ca)
+            pool.ca: _authority(pool.ca)
             for pool in policy.pools.values()
             if pool.ca
         }
@@ -102,10 +104,17 @@ class Core:
             self.scheduler.ledger.lapse(now)
             for name, pool in self.scheduler.pools.items():
                 pool.sizing.sample(
-                    sum(1 for _ in pool.router.up()), max(pool.pressure(now)), now - before
+                    sum(1 for _ in pool.router.up()), max(pressure(pool, now)), now - before
                 )
                 if cost := pool.cost_per_hour():
                     self.tally.samples[m.COST][name,] += cost * (now - before) / 3600
+
+
+def _authority(path: Path) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise OSError(f"{path} is not a PEM certificate") from None
 
 
 def _state(policy: Policy, scheduler: Scheduler, workers: int) -> State:

@@ -78,6 +78,7 @@ class Class:
 class FairQueue:
     def __init__(self) -> None:
         self.classes = [Class() for _ in Priority]
+        self.wanting_until = 0.0
         self._deadlines: dict[Ticket, float] = {}
         self._reserves: SortedList[tuple[float, int, Lane]] = SortedList()
         self._served = 0
@@ -108,10 +109,10 @@ class FairQueue:
         group.tokens += ticket.cost
         group.calls += 1
 
-    def remove(self, ticket: Ticket, now: float, *, served: bool = False) -> None:
+    def remove(self, ticket: Ticket, now: float, *, denied: bool = False) -> None:
         group, lane = self._lane(ticket)
-        if not served:
-            lane.wanting_until = now + WANTING
+        if denied:
+            self.wanting_until = lane.wanting_until = now + WANTING
         group.observe(now)
         lane.by_deadline.remove((self._deadlines.pop(ticket), ticket.number, ticket))
         lane.by_cost.remove((ticket.cost, ticket.number, ticket))
@@ -151,7 +152,7 @@ class FairQueue:
         """Take a call out to start it, and charge its tenant the estimate."""
         group = self.classes[ticket.priority]
         group.time = max(group.time, group.turns[0][0])
-        self.remove(ticket, now, served=True)
+        self.remove(ticket, now)
         group.served(ticket)
         self.charge(ticket, tokens := ticket.prompt + ticket.output + 1)
         self._served += tokens
@@ -180,6 +181,11 @@ class FairQueue:
 
     def last_of(self, ticket: Ticket) -> Ticket:
         return self._lane(ticket)[1].by_deadline[-1][2]
+
+    def pause(self, now: float) -> None:
+        """Time in which no replica was usable says nothing about the drain rate."""
+        for group in self.classes:
+            group.observe(now, serving=False)
 
     def forget(self, account: Account) -> None:
         for group in self.classes:

@@ -19,6 +19,7 @@ from gateway.policy.ticket import Flight, Ticket
 
 CHOICES = 3
 MAX_AFFINITY = 4.0  # how many times busier a replica may be, and still win by its cache
+SLACK = 8  # a few calls more or less hardly change the speed of a batch
 
 NO_REPLICA = Shortage("usable_replicas", 0)
 
@@ -80,9 +81,16 @@ class Router:
         None count if its home is out of service, or so much busier that it is a hot spot.
         """
         ticket, home = flight.ticket, self._home(flight.ticket)
-        if home is None or home.url == flight.replica or home.health.state is not State.UP:
+        if (
+            home is None
+            or ticket.pinned
+            or self.observing
+            or home.url == flight.replica
+            or home.health.state is not State.UP
+        ):
             return 0.0
-        if not home.in_service or home.gate.calls > 2 * self.replicas[flight.replica].gate.calls:
+        calls = self.replicas[flight.replica].gate.calls
+        if not home.in_service or home.gate.calls > 2 * calls + SLACK:
             return 0.0
         return max(flight.fresh - home.gate.plan(ticket, home.url, flight.sent).fresh, 0.0)
 
@@ -144,7 +152,8 @@ class Router:
 
 def _score(replica: Replica, flight: Flight) -> float:
     ticket, gate = flight.ticket, replica.gate
-    work = max(
-        1 - (ticket.prompt - flight.fresh) / (ticket.prompt + ticket.output + 1), 1 / MAX_AFFINITY
-    )
-    return (gate.calls + 1) * work / (1 - min(gate.load.kv_usage or 0, 0.9))
+    calls, saved = gate.calls, ticket.prompt - flight.fresh
+    if saved and gate.cache.cached(ticket.demand) > gate.cache.in_use(ticket.demand):
+        calls = max(calls - SLACK, 0)  # its own history, and no prefix that a crowd is after
+    work = max(1 - saved / (ticket.prompt + ticket.output + 1), 1 / MAX_AFFINITY)
+    return (calls + 1) * work / (1 - min(gate.load.kv_usage or 0, 0.9))

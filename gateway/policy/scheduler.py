@@ -11,6 +11,7 @@ from collections import deque
 from enum import Enum, StrEnum, auto
 
 from gateway.config.schema import Policy
+from gateway.policy import outlook
 from gateway.policy.account import Account
 from gateway.policy.door import Door
 from gateway.policy.gate import HORIZON, HORIZONS_PER_TTFT
@@ -113,7 +114,8 @@ class Scheduler:
         """Forward a call whatever the limits say, and note what they said."""
         pool = self.pools[ticket.pool]
         pool.time(ticket, patience, now)
-        ticket.would = bound.reason if bound else pool.would(ticket, self.door.room.places, now)
+        places = self.door.room.places
+        ticket.would = bound.reason if bound else outlook.if_enforced(pool, ticket, places, now)
         for lease in ticket.leases:
             self.ledger.confirm(lease)
         self._enqueue(ticket, now)
@@ -127,15 +129,17 @@ class Scheduler:
             self.start(choice, now)
             return None
         pool.shortage = ticket.held_by = choice
-        pool.clock_in(now)
         self._enqueue(ticket, now)
         self.pump(pool, now)
         if not ticket.waiting:
             return None
-        at_risk = ticket.may_fall_back and now + pool.queue.wait(ticket, ticket.due) > ticket.due
-        if at_risk and self.fall_back(ticket, now):
+        if (
+            ticket.may_fall_back
+            and outlook.at_risk(pool, ticket, now)
+            and self.fall_back(ticket, now)
+        ):
             return None
-        if wait := pool.hopeless(ticket, now):
+        if wait := outlook.hopeless(pool, ticket, now):
             refusal = self.refusal(ticket, Reason.DEADLINE, f"expected wait {wait:.2f}s, {choice}")
         elif bound := self.door.seat(ticket, now):
             refusal = self.beyond(ticket, bound, now)
@@ -212,15 +216,13 @@ class Scheduler:
     def orphan(self, ticket: Ticket, now: float) -> None:
         """Nobody is listening. A waiting call keeps its place, but is passed over."""
         self._set_orphan(ticket, True)
-        if ticket in (queue := self.pools[ticket.pool].queue):
-            queue.remove(ticket, now)
+        self.pools[ticket.pool].leave(ticket, now)
 
     def adopt(self, ticket: Ticket, patience: Patience, now: float) -> None:
         self._set_orphan(ticket, False)
         if ticket.waiting:
             pool = self.pools[ticket.pool]
-            if ticket in pool.queue:
-                pool.queue.remove(ticket, now)
+            pool.leave(ticket, now)
             pool.time(ticket, patience, now)
             pool.queue.push(ticket, now)
             self.pump(pool, now)
@@ -231,7 +233,7 @@ class Scheduler:
         if not pool.router.usable():
             return self.refusal(ticket, Reason.NO_REPLICA, str(NO_REPLICA))
         reason = Reason.DEADLINE if ticket.drops else Reason.MAX_WAIT
-        return self.refusal(ticket, reason, str(pool.shortage))
+        return self.refusal(ticket, reason, str(ticket.held_by if ticket.pinned else pool.shortage))
 
     def displace(self, victim: Ticket, now: float) -> None:
         self.decisions.append((victim, self.refusal(victim, Reason.DISPLACED, "the queue is full")))
@@ -294,8 +296,7 @@ class Scheduler:
             ticket.waiting = False
             pool.waiting -= 1
             self.door.unseat(ticket)
-            if ticket in pool.queue:
-                pool.queue.remove(ticket, now)
+            pool.leave(ticket, now)
 
     def _set_orphan(self, ticket: Ticket, orphan: bool) -> None:
         seated = ticket in self.door.room

@@ -19,7 +19,7 @@ class Sizing:
         keep = math.exp(-seconds / WINDOW)
         self._demand += (self.offered / seconds - self._demand) * (1 - keep)
         self._busy += (replicas * min(pressure, 1) - self._busy) * (1 - keep)
-        if pressure >= 1 and replicas:
+        if pressure > 1 and replicas:
             tokens, time = self._capacity
             self._capacity = (tokens * keep + self.started, time * keep + replicas * seconds)
         self.offered = self.started = 0

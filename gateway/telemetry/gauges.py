@@ -7,6 +7,7 @@ from gateway.core import Core
 from gateway.policy.account import Priority
 from gateway.policy.door import BYTES
 from gateway.policy.health import State
+from gateway.policy.pressure import pressure
 from gateway.telemetry import families as m
 from gateway.telemetry.samples import Labels, Samples
 from gateway.upstream.canary import STRIKES
@@ -17,7 +18,7 @@ def measure(core: Core) -> Samples:
     samples, now = core.tally.samples.snapshot(), monotonic()
     for name in core.policy.pools:
         pool = core.scheduler.pools[name]
-        signals = pool.pressure(now)
+        signals = pressure(pool, now)
         samples[m.PRESSURE][name,] = max(signals)
         samples[m.SIGNALS].update({(name, k): v for k, v in signals._asdict().items()})
         samples[m.QUEUED].update({(name, priority.label): 0 for priority in Priority})

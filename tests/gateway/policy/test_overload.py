@@ -5,6 +5,7 @@ from statistics import mean, median
 
 import pytest
 
+from gateway.policy.pressure import pressure
 from gateway.policy.reasons import Reason
 from tests.gateway.policy.world import Job, World, arrivals, chat, document
 
@@ -216,7 +217,7 @@ def test_pressure_and_desired_replicas_follow_refused_demand():
     world, pressures = World({"app": objective()}, [{}]), []
 
     def sample():
-        pressures.append(max(world.pool.pressure(world.now)))
+        pressures.append(max(pressure(world.pool, world.now)))
         world.pool.sizing.sample(1, pressures[-1], 0.5)
         world.after(0.5, sample)
 

@@ -1,0 +1,33 @@
+"""Calls that only certain replicas can serve, set aside while those have no room.
+
+Left at the head of the queue, one would hold up every call that could go anywhere.
+"""
+
+from sortedcontainers import SortedList
+
+from gateway.policy.ticket import Ticket
+
+
+class Parking:
+    def __init__(self) -> None:
+        self._bays: dict[tuple[str, ...], SortedList[tuple[int, int, Ticket]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._bays)
+
+    def add(self, ticket: Ticket) -> None:
+        self._bays.setdefault(ticket.pinned, SortedList()).add(_entry(ticket))
+
+    def discard(self, ticket: Ticket) -> None:
+        if (bay := self._bays.get(ticket.pinned)) is not None:
+            bay.discard(_entry(ticket))
+            if not bay:
+                del self._bays[ticket.pinned]
+
+    def firsts(self) -> list[Ticket]:
+        """For each set of replicas, the most deserving call that waits for it."""
+        return [bay[0][2] for bay in self._bays.values()]
+
+
+def _entry(ticket: Ticket) -> tuple[int, int, Ticket]:
+    return (ticket.priority, ticket.number, ticket)
