@@ -126,8 +126,11 @@ class Server:
 
     async def _drain(self) -> None:
         core = self.core
+        core.stopping, timeouts = True, core.policy.timeouts
+        noticed, deadline = monotonic() + timeouts.notice, monotonic() + timeouts.shutdown
+        while core.state.peers and monotonic() < min(noticed, deadline) and not self._hurry:
+            await asyncio.sleep(0.02)
         core.switchboard.accepting = False
-        deadline = monotonic() + core.policy.timeouts.shutdown
         if attempts := self.proxy.open[()]:
             log.info("finishing %d open attempts; signal again to end them now", attempts)
         while (core.busy() or self.proxy.open[()]) and monotonic() < deadline and not self._hurry:

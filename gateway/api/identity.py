@@ -34,8 +34,8 @@ def authenticate(headers: CIMultiDictProxy[str], policy: Policy) -> tuple[str, s
 def identify(request: web.BaseRequest, credential: str, body: bytes) -> Caller:
     headers = request.headers
     kind, _, boundary = headers.get("Content-Type", "").partition("boundary=")
-    if boundary:  # a form gets a new one with each attempt
-        body = body.replace(_bytes(boundary.strip('"')), b"")
+    if kind.startswith("multipart/"):  # a form gets a new boundary with each attempt
+        body = body.replace(b"--" + _bytes(boundary.strip('"')), b"--")
     shape = "\n".join([request.method, kind, *[headers.get(name, "") for name in _SHAPE_OUTPUT]])
     # The fast hash covers the bulk. A collision in it is between one caller's own requests.
     fingerprint = _digest(credential, request.raw_path, shape, xxh3_128(body).hexdigest())

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from gateway.config.schema import Policy
+from gateway.config.schema import UNNAMED
 from gateway.core import Core
 from gateway.policy.reasons import Reason, Refused
 
@@ -22,15 +22,18 @@ def unauthenticated(request: web.BaseRequest, core: Core) -> web.StreamResponse 
     return None
 
 
-def models(request: web.BaseRequest, policy: Policy) -> web.StreamResponse | None:
-    path = request.path
+def models(request: web.BaseRequest, core: Core) -> web.StreamResponse | None:
+    path, names = request.path, core.policy.pools.keys()
     if request.method != "GET" or not (path == _MODELS or path.startswith(f"{_MODELS}/")):
         return None
     if name := path[len(_MODELS) + 1 :]:
-        if name not in policy.pools and len(policy.pools) > 1:
+        if name not in names and len(names) > 1:
             raise Refused.because(Reason.UNKNOWN_MODEL)
         return web.json_response(_model(name))
-    data = [_model(name) for name in policy.pools]
+    served = []
+    if names == {UNNAMED}:  # an engine would refuse that name
+        served = sorted({m.id for member in core.fleet.members.values() for m in member.models})
+    data = [_model(name) for name in served or names]
     return web.json_response({"object": "list", "data": data, "has_more": False})
 
 

@@ -42,7 +42,7 @@ class Proxy:
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = f"req-{core.state.name}-{next(self._numbers)}"
         ours = [("x-request-id", request_id), *cors.headers(request, core.policy.cors)]
-        if not core.switchboard.accepting:
+        if core.stopping:
             ours.append(("Connection", "close"))
         if (response := local.unauthenticated(request, core)) is None:
             response = await self._attempt(request, request_id, ours)
@@ -61,7 +61,7 @@ class Proxy:
         self.open[()] += 1
         try:
             record.tenant, credential = authenticate(request.headers, core.policy)
-            if (response := local.models(request, core.policy)) is not None:
+            if (response := local.models(request, core)) is not None:
                 record.path, record.outcome, record.status = "/v1/models", "answered", 200
                 return response
             account = core.scheduler.accounts[record.tenant]
@@ -75,7 +75,6 @@ class Proxy:
             response, refusal = await relay(
                 request, reply, line, api, ours, core.policy.timeouts.write
             )
-            record.outcome = "delivered" if reply.status < 300 else "replica_error"
             return response
         except Refused as refused:
             refusal = refused.refusal
@@ -84,10 +83,14 @@ class Proxy:
         except Exception:
             log.exception("request %s failed inside the gateway", request_id)
             refusal = Refusal(Reason.INTERNAL_ERROR)
+            if request.writer.output_size and request.transport:  # too late for another status
+                request.transport.abort()
         finally:
             self.open[()] -= 1
             if line is not None:
                 line.hang_up()
+                if line.reader.complete:
+                    record.outcome = "delivered" if (record.status or 0) < 300 else "replica_error"
             record.seconds = round(monotonic() - arrived, 4)
             self._report(record, request, line, refusal)
         return error_response(refusal, api)

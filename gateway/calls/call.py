@@ -55,6 +55,11 @@ class Call:
         return self.ended and not self.output.error and reply is not None and reply.status < 300
 
     @property
+    def said_all(self) -> bool:
+        """Its stream has given its finish, whatever becomes of the connections after that."""
+        return self.output.reply is not None and bool(self.transcript and self.transcript.whole)
+
+    @property
     def output_tokens(self) -> int:
         """As reported, or else as seen."""
         transcript = self.transcript
@@ -63,6 +68,14 @@ class Call:
     @property
     def prompt_tokens(self) -> int:
         return (self.transcript and self.transcript.prompt_tokens) or self.ticket.prompt
+
+    def shrink(self) -> None:
+        """An ended call may be kept for long, and only its output counts against the limits."""
+        request = self.request
+        request.body, request.target, request.headers, request.credentials = b"", "", [], []
+        request.summary.model, request.summary.demand.prefix = None, ()
+        if self.transcript is not None:
+            self.transcript.text, self.transcript.first_chunk = None, b""
 
 
 @dataclass(slots=True, eq=False)
@@ -81,5 +94,8 @@ class Line:
     def hang_up(self) -> None:
         if self.timer is not None:
             self.timer.cancel()
-        self.reader.close()
+        reader, call = self.reader, self.call
+        if call and call.said_all and reader.position == call.output.size and not reader.error:
+            reader.complete = True  # clients leave at the last event, before the body has ended
+        reader.close()
         self.on_hang_up(self)

@@ -66,7 +66,7 @@ class Exchange:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             return Failure(Landing.UNREACHABLE, "the replica cannot be reached")
         except (aiohttp.ClientError, TimeoutError) as error:
-            if self.call.transcript and self.call.transcript.whole:
+            if self.call.said_all:
                 return None  # only what follows the finish was lost
             if isinstance(error, aiohttp.ClientError):
                 return Failure(Landing.FAILED, "the connection to the replica broke")
@@ -75,11 +75,13 @@ class Exchange:
             return Failure(Landing.FAILED, "the replica made no progress", Reason.REPLICA_TIMEOUT)
         finally:
             del self.member.deadlines[flight]
+            self.member.replies.pop(flight, None)
         return None
 
     async def _exchange(self) -> None:
         call, request, pool = self.call, self.call.request, self.call.ticket.pool
-        body = request.body if pool == request.pool else with_fields(request.body, model=pool)
+        fell_back = self._fell_back()
+        body = with_fields(request.body, model=pool) if fell_back else request.body
         seam = None
         if call.transcript is not None and call.output.reply is not None:
             seam = await self._seam(call.transcript, body)
@@ -91,16 +93,25 @@ class Exchange:
         async with self.member.request(
             request.method, request.target, body, sent, request.credentials
         ) as response:
+            self.member.replies[self.flight] = response
             head = Reply(response.status, headers.for_client(response.headers), None)
-            if pool != request.pool:
+            if fell_back:
                 head.headers.append((FALLBACK_HEADER, pool))
             if response.status < 300 and response.content_type == "text/event-stream":
                 await self._copy_stream(response, head, call.transcript, seam)
             else:
                 await self._copy_body(response, head, call.transcript)
 
+    def _fell_back(self) -> bool:
+        """A conversation that the fallback has stored stays with it."""
+        request, pool = self.call.request, self.call.ticket.pool
+        if request.pinned and (asked := self.policy.pools.get(request.summary.model or "")):
+            return asked.fallback == pool
+        return pool != request.pool
+
     async def _seam(self, transcript: Transcript, body: bytes) -> Continuation:
         request, text = self.call.request, (transcript.text or b"").decode()
+        await self.member.identify()  # it may have been replaced between two probes
         if self.member.model != self.call.model:
             raise Failure(Landing.NEUTRAL, "the other replica has changed its model")
         # An event may carry several tokens, so the count comes from the engine's own tokenizer.
@@ -115,7 +126,8 @@ class Exchange:
         reply = Reply(head.status, head.headers, body)
         if head.status >= 300 or self.call.output.reply is not None:
             raise self._refusal(reply)
-        if "json" in response.content_type and "Content-Encoding" not in response.headers:
+        readable = "json" in response.content_type and "Content-Encoding" not in response.headers
+        if readable and self.call.request.method == "POST":  # a stored response was paid for
             try:
                 if not transcript.read_body(body):
                     raise Failure(Landing.FAILED, "the replica's reply was cut short")

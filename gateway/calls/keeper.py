@@ -102,8 +102,7 @@ class Keeper:
             history.note(caller.key, Miss(1, now, None))
 
     def _ended(self, call: Call) -> None:
-        call.request.body = b""
-        call.request.summary.demand.prefix = ()
+        call.shrink()
         call.last_output = monotonic()
         key, reply = call.request.caller.key, call.output.reply
         if not (call.succeeded and call.coalesce and reply):

@@ -74,7 +74,7 @@ class Switchboard:
     def _open(self, attempt: Attempt) -> Line:
         caller, account, now = attempt.caller, attempt.account, monotonic()
         if not self.accepting:
-            raise Refused(Refusal(Reason.SHUTTING_DOWN, retry_after=0.05))
+            raise Refused(Refusal(Reason.SHUTTING_DOWN, retry_after=0.5))
         miss = self._gossip.history.get(caller.fingerprint, now)
         if miss and miss.crashes >= POISON_CRASHES:
             raise Refused.because(Reason.POISON)

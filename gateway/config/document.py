@@ -70,12 +70,16 @@ def _compose(path: Path) -> yaml.Node | None:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here: use spaces"
+        elif "undefined" in problem:  # PyYAML quotes the name, which may be a secret
+            problem = "no such anchor or tag: put a value that starts with * or ! in quotes"
         elif "flow" in problem and "'{'" in problem:
             problem += ' (inside [ ] or { }, put "${NAME}" in quotes)'
         raise DocumentError(f"{path}:{line}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise DocumentError(f"{path}:{line}: not UTF-8 text ({error.reason})") from None
+    except (ValueError, OverflowError):
+        raise DocumentError(f"{path}: a \\U escape names no character: use single quotes") from None
     except RecursionError:
         raise DocumentError(f"{path}: nested more than {MAX_DEPTH} levels deep") from None
     return node
@@ -93,6 +97,8 @@ class _Reader:
         if node is None or node.tag.endswith(":null"):
             return None
         self._count(node, len(place))
+        if node.tag.startswith("!"):  # `!env NAME` must not become the key NAME
+            raise self._error(node, "YAML tags are not supported: use ${NAME}, or quotes")
         if isinstance(node, yaml.ScalarNode):
             return _VARIABLE.sub(lambda match: self._variable(match, node), node.value)
         if isinstance(node, yaml.SequenceNode):

@@ -26,6 +26,7 @@ def _printable(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_printable)]
+Origin = Annotated[str, AfterValidator(lambda text: text.rstrip("/").lower())]  # as browsers say it
 
 
 class Tls(Section):
@@ -110,6 +111,8 @@ class Timeouts(Section):
     """For the next bytes of a stream, the first included, even while its replica makes progress."""
     call: Positive | None = None
     """For a whole execution. Unset, a healthy call may take as long as it needs."""
+    notice: Duration = 2.0
+    """After SIGTERM, for a load balancer to see `/ready` fail. One of a fleet serves meanwhile."""
     shutdown: Duration = 120.0
     """After SIGTERM, for accepted calls to finish before they are ended with an error."""
 
@@ -154,7 +157,7 @@ class Pool(Section):
 
 
 class Cors(Section):
-    origins: tuple[str, ...] = ()
+    origins: tuple[Origin, ...] = ()
     """Origins whose pages may call the gateway, or `"*"` for any."""
 
 

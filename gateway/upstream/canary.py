@@ -51,8 +51,9 @@ class Canary:
 
 
 async def _ask(member: Member, settings: Settings) -> str | None:
+    names = {model.id for model in member.models}  # a lone pool's name need not be one of them
     request = {
-        "model": member.pool.name,
+        "model": min(names) if names and member.pool.name not in names else member.pool.name,
         "messages": [{"role": "user", "content": settings.prompt}],
         "temperature": 0,
         "max_tokens": settings.max_tokens,

@@ -37,7 +37,7 @@ class Discovery:
         try:
             async with asyncio.timeout(INTERVAL):
                 records = await lookup(url.host or "", url.port or 0)
-        except OSError as error:
+        except (OSError, UnicodeError) as error:  # the latter for a name that DNS cannot hold
             if entry not in self._found:
                 log.warning("%s does not resolve: %s", url.host, error)
             return self._found.get(entry, {})

@@ -22,6 +22,7 @@ from gateway.upstream.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
+CANARY_PAUSE = 1.0  # between looks at whether a round is due
 FIRST_LOOK = 1.0  # how long start-up waits to learn what the replicas are
 
 
@@ -88,9 +89,9 @@ class Fleet:
         while True:
             for name, pool in list(self._scheduler.pools.items()):
                 if settings := pool.settings.canary:
-                    members = [member for member in self._of(name) if not member.replica.departed]
+                    members = [member for member in self._of(name) if member.replica.in_service]
                     await self._canaries.setdefault(name, Canary()).check(members, settings)
-            await asyncio.sleep(1)
+            await asyncio.sleep(CANARY_PAUSE)
 
     def _of(self, pool: str) -> list[Member]:
         return [member for member in self.members.values() if member.pool.name == pool]

@@ -1,8 +1,8 @@
 """One replica as something to talk to over HTTP."""
 
 import asyncio
+import contextlib
 import ssl
-from contextlib import AbstractAsyncContextManager
 from time import monotonic
 from typing import Any
 
@@ -16,9 +16,20 @@ from gateway.policy.routing import Replica
 from gateway.policy.ticket import Flight
 from gateway.upstream.dialects import GENERIC
 from gateway.wire.headers import Headers
+from gateway.wire.replies import UNREADABLE
 
 MAX_PAGE = 16 * 2**20  # for /metrics and the other small things that the gateway asks for
 FAILURES = (aiohttp.ClientError, TimeoutError)
+
+
+class Model(msgspec.Struct, frozen=True):
+    id: str
+    root: str | None = None
+    parent: str | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[Model]
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -51,9 +62,13 @@ class Member:
         self.pool = pool
         self.replica = replica
         self.dialect = GENERIC
-        self.model: object = None
-        """What it says that it serves. None until it has said."""
+        self.models: frozenset[Model] = frozenset()
+        """What it says that it serves, adapters aside."""
+        self.identified = False
+        self.trouble = ""
+        """Why its last probe failed, if it did."""
         self.deadlines: dict[Flight, asyncio.Timeout] = {}
+        self.replies: dict[Flight, aiohttp.ClientResponse] = {}
         self.hung = False
         self.scraped_at = 0.0
         self.canary_strikes = 0
@@ -64,9 +79,13 @@ class Member:
         self._probe: asyncio.Task[bool] | None = None
 
     @property
+    def model(self) -> object:
+        """Equal for replicas that can continue each other's streams."""
+        return (self.dialect.name, self.models)
+
+    @property
     def continues(self) -> bool:
-        settings = self.pool.settings
-        return settings.continue_streams and self.dialect.continues and self.model is not None
+        return self.pool.settings.continue_streams and self.dialect.continues and bool(self.models)
 
     def configure(self, tls: ssl.SSLContext | None, timeouts: Timeouts) -> None:
         self._headers = [("Host", self._host)] if self._host else []
@@ -79,7 +98,7 @@ class Member:
 
     def request(
         self, method: str, target: str, body: bytes, headers: Headers, credentials: Headers
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """The caller's `credentials` are used only if the pool has no key of its own."""
         headers = headers + self._headers + ([] if self.pool.settings.api_key else credentials)
         url = URL(self.replica.url + target, encoded=True)
@@ -104,8 +123,16 @@ class Member:
             ):
                 answer = await read_all(response, MAX_PAGE)
                 return msgspec.json.decode(answer) if response.ok and answer else None
-        except (*FAILURES, msgspec.DecodeError):
+        except (*FAILURES, *UNREADABLE):
             return None
+
+    async def identify(self) -> None:
+        """Ask what it serves. An engine that should know is asked again until it says."""
+        with contextlib.suppress(*FAILURES, *UNREADABLE):
+            status, page = await self.get("/v1/models")
+            self.identified = status < 500 and not self.dialect.continues
+            listed = msgspec.json.decode(page, type=_Models).data
+            self.models, self.identified = frozenset(m for m in listed if not m.parent), True
 
     async def count_tokens(self, text: str, credentials: Headers) -> int | None:
         fields = {self.dialect.tokenize_field: text, "add_special_tokens": False}
@@ -114,6 +141,12 @@ class Member:
         )
         tokens = answer.get("tokens") if isinstance(answer, dict) else None
         return len(tokens) if isinstance(tokens, list) else None
+
+    def end_garbled_replies(self) -> None:
+        """On bad chunk framing aiohttp closes the connection, but leaves its reader waiting."""
+        for reply in self.replies.values():
+            if reply.connection and reply.connection.closed and not reply.content.is_eof():
+                reply.content.set_exception(aiohttp.ClientPayloadError("bad framing"))
 
     async def ready(self) -> bool:
         """Probe it now. False only if it is surely gone or not ready: slow is not dead."""
@@ -125,10 +158,12 @@ class Member:
         health, asked = self.replica.health, monotonic()
         try:
             status, _ = await self.get(self.dialect.ready_path)
+            self.trouble = f"{self.dialect.ready_path} answers {status}" if status >= 500 else ""
         except TimeoutError:
-            status = 504
-        except aiohttp.ClientError:
-            status = 503
+            status, self.trouble = 504, "its probe timed out"
+        except aiohttp.ClientError as error:  # the message of any other may quote the reply
+            connecting = isinstance(error, aiohttp.ClientConnectorError)
+            status, self.trouble = 503, str(error) if connecting else type(error).__name__
         if status == 503:
             health.unreachable(monotonic())
         elif status >= 500:

@@ -5,12 +5,9 @@ more than a fifth of its time or that asking takes more than a tenth of the gate
 """
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
 from time import monotonic
-
-import msgspec
 
 from gateway.config.schema import Timeouts
 from gateway.policy.health import State
@@ -27,16 +24,6 @@ WHILE_IDLE = (0.25, 0.1)
 WITHOUT_METRICS = 5.0
 WHILE_DOWN = 0.25
 STALE = 1.0
-
-
-class _Model(msgspec.Struct, frozen=True):
-    id: str
-    root: str | None = None
-    parent: str | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 class Monitor:
@@ -108,11 +95,13 @@ class Monitor:
     async def _probes(self) -> None:
         member, health, state = self._member, self._replica.health, State.UP
         while True:
-            if await member.ready() and (member.model is None or state is not health.state):
+            if await member.ready() and (not member.identified or state is not health.state):
                 await self._identify()
             if health.state is not state:
                 state = health.state
-                log.info("%s is %s", self._replica.url, state)
+                cause = member.trouble and f": {member.trouble}"
+                log.info("%s is %s%s", self._replica.url, state, cause)
+            member.end_garbled_replies()
             self._end_stalled_flights(monotonic())
             self._changed()
             self.looked.set()
@@ -123,11 +112,7 @@ class Monitor:
         member = self._member
         if member.dialect is GENERIC and self._has_metrics is None:
             await self._scrape()
-        if member.dialect.continues:
-            with contextlib.suppress(*FAILURES, msgspec.DecodeError):
-                _, page = await member.get("/v1/models")
-                models = msgspec.json.decode(page, type=_Models).data
-                member.model = (member.dialect.name, frozenset(m for m in models if not m.parent))
+        await member.identify()
 
     def _end_stalled_flights(self, now: float) -> None:
         """An unstreamed call is silent until it ends, so it is judged by its replica's progress."""

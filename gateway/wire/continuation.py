@@ -11,6 +11,7 @@ import msgspec
 
 from gateway.wire import sse
 from gateway.wire.endpoints import Api
+from gateway.wire.replies import UNREADABLE
 from gateway.wire.request import with_fields
 
 # Fields that a continued request honours as the first one did, whatever their value.
@@ -37,7 +38,10 @@ _DEFAULT_COMPLETION_TOKENS = 16  # the API's default for /v1/completions
 
 
 def can_continue(api: Api, body: bytes) -> bool:
-    request = msgspec.json.decode(body)
+    try:
+        request = msgspec.json.decode(body)
+    except UNREADABLE:  # in a part that was skipped at the door
+        return False
     for name, value in request.items():
         unset = value is None or value is False or value == []
         if not (name in _HARMLESS or unset or (name in _NEUTRAL and value == _NEUTRAL[name])):
@@ -105,10 +109,12 @@ class Continuation:
         return bool(self._straddling) or self._spent()
 
     def _rewrite(self, event: bytes) -> list[bytes]:
-        data = sse.data_of(event)
-        if not data.startswith(b"{"):
+        if (data := sse.data_of(event)) == b"[DONE]":
+            return [*self._held, event]
+        try:
+            chunk = msgspec.json.decode(data, type=dict[str, Any]) | self._identity
+        except UNREADABLE:
             return [event]
-        chunk: dict[str, Any] = msgspec.json.decode(data) | self._identity
         if chunk.get("error"):
             return [event]
         if usage := chunk.get("usage"):

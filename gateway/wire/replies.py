@@ -60,7 +60,7 @@ class _Event(_Body, gc=False):
 _decode_body = msgspec.json.Decoder(_Body).decode
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _ENDINGS = ("message_delta", "message_stop", "response.completed", "response.incomplete")
 
 
@@ -104,7 +104,7 @@ class Transcript:
         """Take in an unstreamed JSON reply. False if it was cut short."""
         try:
             decoded = _decode_body(body)
-        except _UNREADABLE:
+        except UNREADABLE:
             return body.rstrip()[-1:] in (b"}", b"]")  # engines write NaN, which JSON lacks
         if decoded.error:
             raise InBandError(decoded.error)
@@ -124,7 +124,7 @@ class Transcript:
     def _read_chunk(self, data: bytes) -> None:
         try:
             chunk = _decode_chunk(data)
-        except _UNREADABLE:
+        except UNREADABLE:
             self.pieces, self.text = self.pieces + 1, None
             return
         if chunk.error:
@@ -162,7 +162,7 @@ class Transcript:
     def _read_typed(self, data: bytes) -> None:
         try:
             event = _decode_event(data)
-        except _UNREADABLE:
+        except UNREADABLE:
             self.pieces += 1
             return
         inner = event.response or event.message

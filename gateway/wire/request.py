@@ -19,6 +19,7 @@ _ABSENT = Raw()
 _MEDIA = re.compile(rb'data"\s*:\s*"(?=[\w+/\\]{256})|;base64,')
 _FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,256})\r\n')
 _TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+_BATCH = re.compile(rb'\[\s*["\[]')  # of prompts, each of which gets its own choices
 
 
 class _Fields(msgspec.Struct, gc=False):
@@ -43,6 +44,7 @@ class _Fields(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Fields).decode
+_decode_batch = msgspec.json.Decoder(list[Raw]).decode
 
 
 @dataclass(slots=True)
@@ -54,9 +56,10 @@ class Summary:
 
 
 def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> Summary:
-    if api is Api.OPAQUE and "json" not in content_type:
-        model = _FORM_MODEL.search(body)
-        return Summary(Demand(media=bool(body), ceiling=0), model and model[1].decode("latin-1"))
+    if api is Api.OPAQUE and not (body and "json" in content_type):
+        match = _FORM_MODEL.search(body)
+        model = match[1].decode(errors="replace") if match else None
+        return Summary(Demand(media=bool(body), ceiling=0), model)
     try:
         fields = _decode(body)
     except msgspec.DecodeError as error:
@@ -98,6 +101,8 @@ def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Dema
         demand.ceiling = ceiling
     if isinstance(fields.n, int) and fields.n > 1:
         demand.choices = min(fields.n, MAX_CHOICES)
+    if api is Api.COMPLETIONS and _BATCH.match(fields.prompt):
+        demand.choices = min(demand.choices * len(_decode_batch(fields.prompt)), MAX_CHOICES)
     if demand.chars >= CUTS[0]:
         demand.prefix = _prefix(text)
     if session := session or fields.prompt_cache_key:

@@ -5,16 +5,35 @@ async def test_something(gateway, engine):
     assert (await gw.chat("hi")).status == 200
 """
 
+import asyncio
 import contextlib
 import functools
 
 import pytest
+import uvloop
 
 from gateway.config.document import load
 from gateway.config.schema import Policy
 from tests.gateway.engine import Engine
 from tests.gateway.harness import Gateway, pool
 from tests.gateway.redis_server import RedisServer
+
+
+def pytest_asyncio_loop_factories():
+    """The loop that the gateway really runs on."""
+    return {"uvloop": _new_loop}
+
+
+def _new_loop():
+    def on_error(loop, context):
+        loop.default_exception_handler(context)
+        if isinstance(context.get("exception"), pytest.fail.Exception):  # uvloop ate the timeout
+            for task in asyncio.all_tasks(loop):
+                task.cancel()
+
+    loop = uvloop.new_event_loop()
+    loop.set_exception_handler(on_error)
+    return loop
 
 
 @pytest.fixture
@@ -29,7 +48,8 @@ def state(request):
     """The part of a policy that says where state lives: memory, unless `both_states` is used."""
     if getattr(request, "param", "memory") == "memory":
         return {}
-    return {"redis": {"url": request.getfixturevalue("redis_server").url}}
+    url = request.getfixturevalue("redis_server").url
+    return {"redis": {"url": url, "timeout": "20s"}}  # a busy machine is not an outage
 
 
 @pytest.fixture

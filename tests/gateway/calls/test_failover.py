@@ -1,0 +1,201 @@
+"""A call on a replica that fails is run again, or continued where that is safe."""
+
+import asyncio
+
+import pytest
+
+from tests.gateway.engine import TEXT, answers, streams
+from tests.gateway.harness import CHAT, chat, pool
+from tests.gateway.shapes import chunk
+from tests.gateway.waiting import until
+
+COUNTED = {"stream_options": {"include_usage": True}}
+
+
+async def first_of(engines):
+    """The engine that is running a call, and the other."""
+    await until(lambda: any(engine.running for engine in engines))
+    return engines if engines[0].running else engines[::-1]
+
+
+@pytest.fixture
+def interrupted(gateway, engines):
+    """A stream whose replica dies after `abc`: its answer, and the calls that the other got."""
+
+    async def run(body, path=CHAT, **settings):
+        for engine in engines:
+            engine.hold_at, engine.text = 3, "abc, and what is never heard"
+        gw = await gateway(pool(*engines, **settings))
+        await until(lambda: all(member.identified for member in gw.core.fleet.members.values()))
+        attempt = await gw.post(path, body | {"stream": True}).heard(b'"c"')
+        doomed, survivor = await first_of(engines)
+        survivor.text = TEXT
+        survivor.release()
+        await doomed.kill()
+        return await attempt, survivor.calls
+
+    return run
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_call_without_output_moves_unnoticed(gateway, engines, stream):
+    for engine in engines:
+        engine.hold_at = 0
+    gw = await gateway(*engines)
+    attempt = gw.chat(stream=stream, seed=1)
+    doomed, survivor = await first_of(engines)
+    survivor.release()
+    await doomed.kill()
+    answer = await attempt
+    assert (answer.text, answer.body.count(b"assistant")) == (TEXT[:8], 1)
+    assert survivor.calls[0].body == doomed.calls[0].body
+
+
+@pytest.mark.parametrize("fault", [answers(500), answers(503), answers(429), streams()])
+async def test_another_replica_answers_for_a_failing_or_busy_one(gateway, engines, fault):
+    engines[0].script = fault
+    gw = await gateway(*engines)
+    for number in range(6):
+        assert (await gw.chat(str(number), stream=True)).text == TEXT[:8]
+
+
+async def test_a_crash_under_forty_streams_loses_none(gateway, engines):
+    for engine in engines:
+        engine.hold_at = 3
+    gw = await gateway(*engines)
+    attempts = [gw.chat(str(number), stream=True) for number in range(40)]
+    for attempt in attempts:
+        await attempt.heard(b'"c"')
+    assert engines[0].running
+    engines[1].release()
+    await engines[0].kill()
+    assert [answer.text for answer in await asyncio.gather(*attempts)] == [TEXT[:8]] * 40
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+async def test_a_continued_stream_is_one_stream(interrupted, limit):
+    answer, (call,) = await interrupted(chat("hello", **{limit: 10}, **COUNTED))
+    assert (answer.text, answer.broken) == (TEXT[:10], False)
+    assert len({event["id"] for event in answer.events}) == 1
+    assert (answer.body.count(b"assistant"), answer.body.count(b"[DONE]")) == (1, 1)
+    usage = {"prompt_tokens": 5, "completion_tokens": 10, "total_tokens": 15}
+    assert answer.events[-1]["usage"] == usage
+    assert call.json["messages"][-1] == {"role": "assistant", "content": "abc"}
+    assert (call.json[limit], call.json["add_generation_prompt"]) == (7, False)
+
+
+async def test_a_text_completion_is_continued_within_its_default_length(interrupted):
+    answer, (call,) = await interrupted({"prompt": "say>"}, "/v1/completions")
+    assert (answer.text, call.json["prompt"]) == (TEXT[:16], "say>abc")
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "finish"),
+    [
+        ({"stop": ["f"]}, "abcde", "stop"),
+        ({"stop": ["cde"]}, "abc", "stop"),
+        ({"stop": ["cdX"]}, TEXT[:8], "stop"),
+        ({"stop": ["cdX"], "max_tokens": 4}, "abcd", "length"),
+        ({"max_tokens": 3}, "abc", "length"),
+    ],
+)
+async def test_stops_and_limits_hold_across_the_seam(interrupted, fields, text, finish):
+    answer, _ = await interrupted(chat("hello", **fields, **COUNTED))
+    *_, last, counted = answer.events
+    assert (answer.text, answer.broken) == (text, False)
+    assert last["choices"][0]["finish_reason"] == finish
+    assert counted["usage"]["prompt_tokens"] == 5
+    assert sum("usage" in event for event in answer.events) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"type": "function"}]},
+        {"response_format": {"type": "json_object"}},
+        {"n": 2},
+        {"logprobs": True},
+        {"seed": 0},
+        {"frequency_penalty": 0.5},
+        {"an_option_of_tomorrow": 1},
+    ],
+)
+async def test_what_cannot_be_continued_safely_ends_in_an_error(interrupted, fields):
+    answer, calls = await interrupted(chat(**fields))
+    assert (answer.text, answer.reason, calls) == ("abc", "replica_failed", [])
+
+
+@pytest.mark.parametrize("why", ["turned off", "unknown engine", "other model", "reasoning"])
+async def test_a_stream_is_continued_only_where_that_is_known_to_work(interrupted, engines, why):
+    async def reasons(call):
+        await call.send(chunk(reasoning_content="hm"), chunk("ab"), chunk("c"))
+        await call.released.wait()
+
+    for engine in engines:
+        if why == "unknown engine":
+            del engine.pages["/metrics"]
+        engine.model = engine.url if why == "other model" else "m"
+        engine.script = reasons if why == "reasoning" else None
+    answer, calls = await interrupted(chat(), continue_streams=why != "turned off")
+    assert (answer.reason, calls) == ("replica_failed", [])
+
+
+async def test_a_replica_that_has_just_changed_its_model_continues_nothing(gateway, engines):
+    for engine in engines:
+        engine.hold_at = 3
+    gw = await gateway(*engines)
+    attempt = await gw.chat(stream=True).heard(b'"c"')
+    doomed, survivor = await first_of(engines)
+    survivor.model = "upgraded"
+    await doomed.kill()
+    assert ((await attempt).reason, survivor.calls) == ("replica_failed", [])
+
+
+async def test_a_stream_survives_two_seams(gateway, engines):
+    for engine in engines:
+        engine.hold_at = 3
+    gw = await gateway(*engines)
+    attempt = gw.chat("hello", stream=True, max_tokens=8, **COUNTED)
+    for letter in (b'"c"', b'"f"'):
+        await attempt.heard(letter)
+        (await first_of(engines))[0].running[0].cut()
+    answer = await attempt
+    assert (answer.text, answer.events[-1]["usage"]["total_tokens"]) == (TEXT[:8], 13)
+
+
+async def test_a_poisonous_request_kills_two_replicas_and_no_more(gateway, new_engine):
+    fleet = [await new_engine() for _ in range(4)]
+    gw = await gateway(*fleet)
+    for engine in fleet:
+        engine.hold_at = 0
+    attempt = gw.chat("poison")
+    for _ in range(2):
+        await (await until(lambda: [engine for engine in fleet if engine.running]))[0].kill()
+    assert ((await attempt).status, (await attempt).reason) == (422, "poison")
+    assert (await gw.chat("poison")).reason == "poison"
+    assert sum(len(engine.calls) for engine in fleet) == 2
+    for engine in fleet:
+        engine.release()
+    assert (await gw.chat("harmless")).status == 200
+
+
+async def test_calls_wait_out_a_restart_of_the_only_replica(gateway, engine):
+    engine.hold_at = 0
+    gw = await gateway(engine)
+    running = gw.chat("running")
+    await engine.received(1)
+    await engine.kill()
+    arriving = gw.chat("arriving", stream=True)
+    await gw.shows(queued=2, ready=False)
+    assert [(await gw.get(path)).status for path in ("/health", "/ready")] == [200, 503]
+    engine.release()
+    await engine.start()
+    assert [(await attempt).text for attempt in (running, arriving)] == [TEXT[:8]] * 2
+
+
+async def test_with_no_replica_the_answer_is_a_json_503(gateway, engine):
+    gw = await gateway(engine, defaults={"max_wait": "50ms"})
+    await engine.kill()
+    for prompt in ("finds out", "knows"):
+        answer = await gw.chat(prompt)
+        assert (answer.status, answer.json["error"]["code"]) == (503, "no_replica")
