@@ -21,6 +21,7 @@ from gateway.policy.ticket import Flight, Ticket
 HORIZON = 0.1  # seconds of prefill kept in the engine, unless its steps or scrapes take longer
 HORIZONS_PER_TTFT = 10  # or less, if a first-token objective is tight
 SMALL = 4  # a call this many times smaller than another is hardly in its way
+EMPTY = 0.05  # of KV
 STARVED = 1.0  # seconds without room, after which traffic that bypasses the gateway must share
 PREFILL_SPEEDUP = 32  # roughly how many prompt tokens take as long as one output token
 
@@ -96,12 +97,15 @@ class Gate:
             fresh = round(fresh * (1 - self.cache.cached(ticket.demand)))
             if self.load.prefix_hits:  # only an engine that has shown a prefix cache shares KV
                 private = round(private * (1 - self.cache.in_use(ticket.demand)))
-        guessed = not ticket.lengths.calibrated
+        guessed = ticket.demand.chars > 0 and not ticket.lengths.calibrated
         return Flight(ticket, replica, now, fresh, private, len(self.flights), guessed)
 
     def shortage(self, flight: Flight, headroom: float, now: float) -> Shortage | None:
         """What the replica lacks, if it must keep room for a better call of `headroom` tokens."""
-        idle = not self.calls and (self.load.kv_usage or 0) < self.memory.ceiling
+        # A KV figure from before its last call ended says little about an empty replica.
+        idle = not self.calls and (self.load.kv_usage or 0) < (
+            self.memory.ceiling if self._ended else EMPTY
+        )
         shortage = None if idle else self._shortage(flight, headroom, now)
         if shortage is None:
             self._closed_since = math.inf

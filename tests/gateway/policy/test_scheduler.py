@@ -60,7 +60,8 @@ def test_dispatches_since_the_last_scrape_count_against_kv():
 
 def test_a_lower_class_leaves_room_for_the_largest_recent_call_of_a_higher_one():
     bench = Bench({"high": {"priority": "high"}, "low": {"priority": "low"}}, replicas=1)
-    assert bench.where(first := bench.submit("high", tokens=3000))
+    first = bench.submit("high", tokens=3000)
+    assert bench.where(first)
     bench.scheduler.land(bench.flights[first], Landing.DONE, 1, 0.0)
     bench.report(0, kv=0.6)
     assert bench.where(bench.submit("low", tokens=1000)) is None
