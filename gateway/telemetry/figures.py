@@ -60,7 +60,7 @@ class Figures(NamedTuple):
 
     def with_worker(self, other: "Figures") -> "Figures":
         """The same stretch, with another worker's part added."""
-        shared = self._fields.index("seconds")
+        shared = _POSITION["seconds"]
         return Figures(*total((self, other))[:shared], *self[shared:])
 
     def mean(self, amount: float) -> float:
@@ -112,6 +112,9 @@ class Figures(NamedTuple):
         return ratio(self.prefix_hits, self.prefix_queries)
 
 
+_POSITION = {field: position for position, field in enumerate(Figures._fields)}
+
+
 def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
@@ -151,16 +154,22 @@ _FIELDS: dict[Family, dict[str | None, tuple[str, ...]]] = {
 
 def between(before: Samples, after: Samples, seconds: float) -> dict[Scope, Figures]:
     """From two readings of the metrics. A tenant to which nothing happened is left out."""
-    sums: defaultdict[Scope, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    sums: defaultdict[Scope, list[float]] = defaultdict(lambda: [0.0] * len(_POSITION))
     for family, fields in _FIELDS.items():
+        scopes = [(name, at) for at, name in enumerate(family.labels) if name in ("pool", "tenant")]
+        others = fields.get(None, ())
         for labels, amount in _amounts(family, before[family], after[family], seconds):
-            for scope in _scopes(family, labels):
-                for field in fields.get(labels[-1], fields.get(None, ())):
-                    sums[scope][field] += amount
-    for labels in after[m.KV_USAGE]:
-        for scope in _scopes(m.KV_USAGE, labels):
-            sums[scope]["kv_reports"] += seconds
-    return {scope: Figures(**values, seconds=seconds) for scope, values in sums.items()}
+            for field in fields.get(labels[-1], others):
+                position = _POSITION[field]
+                sums[ALL][position] += amount
+                for name, at in scopes:
+                    sums[name, labels[at]][position] += amount
+    for pool, _ in after[m.KV_USAGE]:
+        for scope in (ALL, ("pool", pool)):
+            sums[scope][_POSITION["kv_reports"]] += seconds
+    for values in sums.values():
+        values[_POSITION["seconds"]] = seconds
+    return {scope: Figures._make(values) for scope, values in sums.items()}
 
 
 def _amounts(
@@ -173,10 +182,3 @@ def _amounts(
             # An engine's counter did not start with ours, and falls when the engine restarts.
             if (rise := count - before.get(labels, 0 if family.additive else count)) > 0:
                 yield labels, rise
-
-
-def _scopes(family: Family, labels: Labels) -> Iterator[Scope]:
-    yield ALL
-    for name, value in zip(family.labels, labels, strict=False):
-        if name in ("pool", "tenant"):
-            yield name, value

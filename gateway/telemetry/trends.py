@@ -82,7 +82,8 @@ def _overload(pool: Windows, *, shedding: bool) -> str | None:
     now = pool.now
     long_waits = now.mean(now.high + now.normal) >= 1 and now.waits >= now.started
     if pool.starts_slower() or shedding or long_waits:
-        return _listed(pool.change("queue", "queue", "{:.0f}"), pool.latency())
+        kv = pool.change("KV use", "kv_usage", "{:.0%}") if _tight(now) else ""
+        return _listed(pool.change("queue", "queue", "{:.0f}"), pool.latency(), kv)
     return None
 
 

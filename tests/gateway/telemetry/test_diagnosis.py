@@ -12,7 +12,11 @@ IDLE = {"calls": 0, "chat": (0, 0), "batch": 0, "kv": 0}
     ("trouble", "finding", "evidence"),
     [
         ({"queued": 40, "wait": 0.5}, "overload", "queue 40 (was 0), first token 0.60 s (was 0.10"),
-        ({"queued": 40, "wait": 3, "kv": 0.95, "preemptions": 3}, "overload", "replicas: 1 up"),
+        (
+            {"queued": 40, "wait": 3, "kv": 0.95, "preemptions": 3},
+            "overload",
+            "KV use 95% (was 40%); replicas: 1 up",
+        ),
         ({"pace": 0.035, "kv": 0.92}, "kv_pressure", "KV use 92% (was 40%), 0 preemptions"),
         ({"first_token": 0.9, "preemptions": 1}, "kv_pressure", "15 preemptions"),
         ({"preemptions": 3}, "kv_pressure", "45 preemptions"),
