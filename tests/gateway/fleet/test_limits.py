@@ -203,3 +203,19 @@ async def test_fleets_in_different_databases_share_nothing(gateway, engine, stat
         alone = await gateway(engine, redis=redis, defaults=limited)
         assert (await alone.chat()).status == 200
         assert (await alone.status())["gateways"] == 1
+
+
+async def test_a_place_that_changes_hands_is_not_taken_by_a_flood(fleet, engine):
+    a, b, c = await fleet(
+        pool(engine, max_concurrency=1), size=3, tenants=TIERS, queue={"max_requests": 6}
+    )
+    engine.hold_at = 0
+    attempts = burst([a], 7, key="low")
+    await queued(a, 6)
+    await heard_of_waiters(b, 6)
+    for number in range(4):
+        attempts += [*burst([a, c], 4, key="low"), b.chat(f"high {number}", key="high")]
+        await refusals(attempts, len(attempts) - 7)
+    engine.release()
+    assert await delivered(attempts) == 7
+    assert sum(prompt.startswith("high") for prompt in engine.prompts) == 4
