@@ -68,7 +68,9 @@ async def _variant(rig: Rig, name: str) -> tuple[str, Calls]:
             front, _ = await rig.tidegate(name)
             return "replayed", Calls(rig, front, opening="again", idempotency_key="again")
         case "redis":
-            front, _ = await rig.tidegate(name, changes=await start_redis(rig.others))
+            front, gateway = await rig.tidegate(name, changes=await start_redis(rig.others))
+            if await rig.metric(gateway, "tidegate_state_degraded"):
+                raise gateway.child.failure("is not using its Redis")
             return "with Redis", Calls(rig, front)
         case "replicas":
             front, _ = await rig.tidegate(name, replicas=100)

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import aiohttp
 from rich.console import Console
 
 from lab.bench import cost, latency, scale
@@ -55,7 +54,7 @@ async def overhead(
         try:
             async with fresh_rig(folder / "logs") as rig:
                 findings.figures.append(await group(rig, effort))
-        except (LabError, aiohttp.ClientError) as error:
+        except LabError as error:
             findings.warnings.append(f"No figures for {name}: {error}")
             findings.failed = True
     return findings

@@ -18,6 +18,7 @@ from lab.fleet.gateways import Gateway, Policy, merged
 from lab.fleet.peers import start_peer
 from lab.fleet.processes import Child, Processes, free_port, module, url_of
 from lab.fleet.replicas import MODEL
+from lab.load.client import KEEP_ALIVE
 from lab.scenario.schema import Arm
 
 # Loose enough that a pause of the machine drops no call. Their values do not change their cost.
@@ -112,14 +113,15 @@ async def fresh_rig(folder: Path) -> AsyncIterator[Rig]:
     measured, other = cores()
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {other})
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE)
     try:
         async with (
-            aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
-            ) as http,
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http,
             Processes(folder) as others,
             Processes(folder, measured) as pinned,
         ):
             yield Rig(pinned, others, http)
+    except aiohttp.ClientError as error:
+        raise LabError(f"a request failed: {error}. The logs are in {folder}") from None
     finally:
         os.sched_setaffinity(0, before)

@@ -21,7 +21,7 @@ from lab.load.retries import pause_before_retry
 from lab.scenario.plan import Call
 
 _REFUSALS = (408, 429, 503)  # smg reports a queue timeout as a 408
-_KEEP_ALIVE = 3  # under the 5 s after which engines close an idle connection
+KEEP_ALIVE = 3  # under the 5 s after which engines close an idle connection
 
 
 class Failure(NamedTuple):
@@ -93,7 +93,7 @@ class Client:
 
     async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept-encoding",),
         )
