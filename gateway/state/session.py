@@ -92,7 +92,7 @@ class Session:
         link, inbox = self.link.connection, self._inbox
         async with asyncio.timeout(CONNECT_SECONDS + self._settings.timeout):
             for connection in (link, self.bulk.connection, inbox):
-                await connection.connect()
+                await connection.connect()  # type: ignore[no-untyped-call]
             for script in scripts.ALL:
                 await link.send_command("SCRIPT", "LOAD", script)
                 await link.read_response()

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from gateway.state.messages import Displaced
 from tests.gateway.engine import answers
 from tests.gateway.fleet.support import refusals, united
 from tests.gateway.harness import pool, tenants
@@ -205,17 +206,18 @@ async def test_fleets_in_different_databases_share_nothing(gateway, engine, stat
         assert (await alone.status())["gateways"] == 1
 
 
-async def test_a_place_that_changes_hands_is_not_taken_by_a_flood(fleet, engine):
-    a, b, c = await fleet(
-        pool(engine, max_concurrency=1), size=3, tenants=TIERS, queue={"max_requests": 6}
-    )
+async def test_nobody_takes_a_place_while_it_changes_hands(fleet, engine, monkeypatch):
+    monkeypatch.setattr("gateway.calls.places.ANSWER_WITHIN", 60)
+    a, b = await fleet(pool(engine, max_concurrency=1), tenants=TIERS, queue={"max_requests": 1})
     engine.hold_at = 0
-    attempts = burst([a], 7, key="low")
-    await queued(a, 6)
-    await heard_of_waiters(b, 6)
-    for number in range(4):
-        attempts += [*burst([a, c], 4, key="low"), b.chat(f"high {number}", key="high")]
-        await refusals(attempts, len(attempts) - 7)
+    lows = burst([a], 2, key="low")
+    await queued(a, 1)
+    await heard_of_waiters(b, 1)
+    in_transit, handlers = [], b.core.state.handlers
+    receive, handlers[Displaced] = handlers[Displaced], in_transit.append
+    high = b.chat("high", key="high")
+    await until(lambda: in_transit)
+    assert await refusals([a.chat("thief", key="low")], 1) == ["queue_full"]
+    receive(*in_transit)
     engine.release()
-    assert await delivered(attempts) == 7
-    assert sum(prompt.startswith("high") for prompt in engine.prompts) == 4
+    assert await delivered([*lows, high]) == 2
