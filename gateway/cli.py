@@ -154,11 +154,11 @@ def _load(path: Path) -> "Policy":
 def _from_options(replicas: list[str] | None, listen: str | None, admin: str | None) -> "Policy":
     from pydantic import ValidationError
 
-    from gateway.config.schema import Policy
+    from gateway.config.schema import UNNAMED, Policy
 
     if not replicas:
         _fail("give --config FILE, or --replica URL for each engine")
-    fields: dict[str, object] = {"pools": {"default": {"replicas": replicas}}}
+    fields: dict[str, object] = {"pools": {UNNAMED: {"replicas": replicas}}}
     fields |= {"listen": listen} if listen else {}
     fields |= {"admin": {"listen": admin}} if admin else {}
     try:

@@ -95,6 +95,7 @@ class Server:
         await core.start()
         admin = Admin(core, self.observer)
         options = {"access_log": None, "logger": _quiet(), "keepalive_timeout": KEEP_ALIVE}
+        options["auto_decompress"] = False  # aiohttp inflates even a refused body, and on the loop
         clients = web.Server(self.proxy, handler_cancellation=True, **options)  # type: ignore[arg-type]
         runners = (
             web.ServerRunner(clients, shutdown_timeout=1),

@@ -1,7 +1,9 @@
 """From an HTTP request to an attempt. Bad input is refused here, cheapest check first."""
 
 import asyncio
+import contextlib
 import re
+import zlib
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -91,6 +93,9 @@ class Intake:
                         raise Refused(
                             Refusal(Reason.UPLOADS_FULL, f"limits.uploads={limits.uploads}")
                         )
+            body = b"" if too_large else b"".join(parts)
+            if body and request.headers.get("Content-Encoding", "identity").lower() != "identity":
+                body = await asyncio.to_thread(_inflate, body, limits.body)
         except TimeoutError:
             limit = f"timeouts.upload={policy.timeouts.upload:g}s"
             raise Refused.because(Reason.UPLOAD_TIMEOUT, limit) from None
@@ -100,9 +105,19 @@ class Intake:
             ) from None
         finally:
             self._uploading[()] -= size
-        if too_large:
+        if too_large or len(body) > limits.body:
             raise Refused.because(Reason.BODY_TOO_LARGE, f"limits.body={limits.body}")
-        return b"".join(parts)
+        return body
+
+
+def _inflate(body: bytes, limit: int) -> bytes:
+    """At most one byte more than the limit."""
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # 32: with a gzip or a zlib header
+    with contextlib.suppress(zlib.error):
+        body = inflater.decompress(body, limit + 1)
+        if len(body) > limit or (inflater.eof and not inflater.unused_data):
+            return body
+    raise Refused.because(Reason.INVALID_REQUEST, "Content-Encoding: one gzip or deflate stream")
 
 
 def _route(method: str, path: str) -> tuple[Api, str | None]:

@@ -20,6 +20,7 @@ MAX_BYTES = 16 * 2**20
 MAX_VALUES = 1_000_000  # once aliases are expanded
 MAX_DEPTH = 32
 
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # comes with text pasted from a web page
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 
 M = TypeVar("M", bound=BaseModel)
@@ -47,8 +48,27 @@ class MisplacedError(ValueError):
 
 
 def load(path: Path, model: type[M]) -> M:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise DocumentError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise DocumentError(f"{path}: the file is larger than {MAX_BYTES // 2**20} MiB")
+    try:
+        return _validate(path, content, model)
+    except DocumentError as error:
+        if (at := content.find(_NO_BREAK_SPACE)) < 0:
+            raise
+        line = content.count(b"\n", 0, at) + 1
+        raise DocumentError(
+            f"{error}\n{path}:{line}: a no-break space is no space to YAML"
+        ) from None
+
+
+def _validate(path: Path, content: bytes, model: type[M]) -> M:
     reader = _Reader(path)
-    data = reader.value(_compose(path), ())
+    data = reader.value(_compose(path, content), ())
     try:
         return model.model_validate({} if data is None else data)
     except ValidationError as error:
@@ -56,15 +76,9 @@ def load(path: Path, model: type[M]) -> M:
         raise DocumentError("\n".join(complaints)) from None
 
 
-def _compose(path: Path) -> yaml.Node | None:
+def _compose(path: Path, content: bytes) -> yaml.Node | None:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise DocumentError(f"{path}: the file is larger than {MAX_BYTES // 2**20} MiB")
         node: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise DocumentError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))

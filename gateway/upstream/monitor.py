@@ -119,9 +119,11 @@ class Monitor:
         member, health, timeouts = self._member, self._replica.health, self.timeouts
         (load, moved), flights = self._progress, member.deadlines
         if load.generated is None and load.steps is None:
-            # It has no counter to watch. Silence proves little, so the last replica is spared.
+            # It has no counter to watch, so any answer will do. An unknown engine may answer
+            # nothing while it computes, and is spared if its calls have nowhere else to go.
             others = any(replica is not self._replica for replica in member.pool.router.up())
-            moved = max(health.answered_at, member.scraped_at) if others else now
+            spared = member.dialect is GENERIC and not others
+            moved = now if spared else max(health.answered_at, member.scraped_at)
         oldest = min((flight.sent for flight in flights), default=now)
         member.hung = now - max(moved, health.alive_at, oldest) > timeouts.stall
         if member.hung:

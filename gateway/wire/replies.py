@@ -49,6 +49,14 @@ class _Chunk(_Body, gc=False):
     choices: list[_Choice] | None = None
 
 
+class _Finish(msgspec.Struct, gc=False):
+    finish_reason: Any = None
+
+
+class _Unstreamed(_Body, gc=False):
+    choices: list[_Finish] | None = None
+
+
 class _Event(_Body, gc=False):
     """Of the Responses and Messages APIs, whose events have types."""
 
@@ -57,10 +65,11 @@ class _Event(_Body, gc=False):
     message: _Body | str | None = None
 
 
-_decode_body = msgspec.json.Decoder(_Body).decode
+_decode_body = msgspec.json.Decoder(_Unstreamed).decode
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_ABORTS = ("abort", "error")  # finish reasons, as when vLLM is stopped
 _ENDINGS = ("message_delta", "message_stop", "response.completed", "response.incomplete")
 
 
@@ -108,6 +117,9 @@ class Transcript:
             return body.rstrip()[-1:] in (b"}", b"]")  # engines write NaN, which JSON lacks
         if decoded.error:
             raise InBandError(decoded.error)
+        for choice in decoded.choices or ():
+            if choice.finish_reason in _ABORTS:
+                raise InBandError(choice.finish_reason)
         self._note(decoded)
         return True
 
@@ -130,7 +142,7 @@ class Transcript:
         if chunk.error:
             raise InBandError(chunk.error)
         for choice in chunk.choices or ():
-            if choice.finish_reason in ("abort", "error"):  # as when vLLM is stopped
+            if choice.finish_reason in _ABORTS:
                 raise InBandError(choice.finish_reason)
             self._read_choice(choice)
             self.first_chunk = self.first_chunk or data

@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -15,26 +14,28 @@ from gateway.policy.reasons import Reason, Refused
 from gateway.wire.endpoints import Api
 
 MAX_CHOICES = 4096  # only a bound on the estimate: the engine has its own limit
+MAX_COMMAS = 2**18  # in a batch that is worth counting: each prompt takes memory to decode
 _ABSENT = Raw()
-_MEDIA = re.compile(rb'data"\s*:\s*"(?=[\w+/\\]{256})|;base64,')
-_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,256})\r\n')
+_Scalar = str | int | float | bool | None
+_MEDIA = re.compile(rb'(?:data"\s*:\s*"|;base64,)(?=[\w+/\\]{256})')
+_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]{1,256}\r\n){0,4}\r\n([^\r\n]{1,256})\r\n')
 _TOKEN_IDS = re.compile(rb"[\[\s]+\d")
 _BATCH = re.compile(rb'\[\s*["\[]')  # of prompts, each of which gets its own choices
 
 
 class _Fields(msgspec.Struct, gc=False):
-    """Types are left for the engine to check, and prompts are skipped rather than decoded."""
+    """Values are left for the engine to check, and all that can be large is skipped."""
 
-    model: Any = None
-    stream: Any = None
-    n: Any = None
-    max_tokens: Any = None
-    max_completion_tokens: Any = None
-    max_output_tokens: Any = None
-    prompt_cache_key: Any = None
-    previous_response_id: Any = None
-    background: Any = None
-    store: Any = None
+    model: _Scalar = None
+    stream: _Scalar = None
+    n: _Scalar = None
+    max_tokens: _Scalar = None
+    max_completion_tokens: _Scalar = None
+    max_output_tokens: _Scalar = None
+    prompt_cache_key: _Scalar = None
+    previous_response_id: _Scalar = None
+    background: _Scalar = None
+    store: _Scalar = None
     tools: Raw = _ABSENT
     system: Raw = _ABSENT
     instructions: Raw = _ABSENT
@@ -63,7 +64,7 @@ def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> 
     try:
         fields = _decode(body)
     except msgspec.DecodeError as error:
-        raise Refused.because(Reason.INVALID_REQUEST, f"not a JSON object: {error}") from None
+        raise Refused.because(Reason.INVALID_REQUEST, f"the JSON body: {error}") from None
     except UnicodeDecodeError:
         raise Refused.because(Reason.INVALID_REQUEST, "the body is not UTF-8") from None
     except RecursionError:
@@ -102,11 +103,14 @@ def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Dema
     if isinstance(fields.n, int) and fields.n > 1:
         demand.choices = min(fields.n, MAX_CHOICES)
     if api is Api.COMPLETIONS and _BATCH.match(fields.prompt):
-        demand.choices = min(demand.choices * len(_decode_batch(fields.prompt)), MAX_CHOICES)
+        prompts = (
+            len(_decode_batch(fields.prompt)) if text.count(b",") < MAX_COMMAS else MAX_CHOICES
+        )
+        demand.choices = min(demand.choices * prompts, MAX_CHOICES)
     if demand.chars >= CUTS[0]:
         demand.prefix = _prefix(text)
-    if session := session or fields.prompt_cache_key:
-        demand.session = xxh3_64_intdigest(str(session).encode(errors="replace"))
+    if name := session or fields.prompt_cache_key:
+        demand.session = xxh3_64_intdigest(str(name).encode(errors="replace"))
     return demand
 
 
@@ -117,9 +121,8 @@ def _price_media(demand: Demand, text: bytes) -> None:
     at = 0
     while match := _MEDIA.search(text, at):
         at = text.index(b'"', match.end())
-        if at - match.end() >= 256:
-            demand.chars -= at - match.end()
-            demand.media += 1
+        demand.chars -= at - match.end()
+        demand.media += 1
 
 
 def _prefix(text: bytes) -> tuple[int, ...]:

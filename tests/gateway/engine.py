@@ -69,7 +69,7 @@ class Engine:
         self.script = None
         """`async (call) -> response`, in place of `answer`. It returns None if it used `send`."""
         self.text, self.model = TEXT, model
-        self.kv, self.waiting, self.generated = 0.0, 0, 0
+        self.kv, self.kv_tokens, self.waiting, self.generated = 0.0, 500_000, 0, 0
         self.pages = {"/health": 200, "/ready": 200, "/metrics": self.vllm_page}
         """What a GET gets: a status, a text, a function for either, or an Event to stall on."""
         self._prefix, self._key, self._tls, self._address = prefix, key, tls, (host, port)
@@ -129,6 +129,7 @@ class Engine:
             f"vllm:num_requests_waiting {self.waiting}\n"
             f"vllm:kv_cache_usage_perc {self.kv}\n"
             f"vllm:generation_tokens_total {self.generated}\n"
+            f'vllm:cache_config_info{{kv_cache_size_tokens="{self.kv_tokens}"}} 1\n'
         )
 
     async def answer(self, call):

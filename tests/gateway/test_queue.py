@@ -138,3 +138,22 @@ async def test_a_tenant_with_a_backlog_does_not_hold_up_its_equal(busy, engine):
     engine.release()
     await asyncio.gather(*attempts)
     assert engine.prompts.index("quiet") <= 3
+
+
+async def test_weights_share_a_class(busy, engine):
+    gw = await busy("heavy", tenants=tenants(heavy={"weight": 3}, light={}))
+    attempts = [gw.chat(name, key=name, max_tokens=8) for name in ("heavy", "light") * 12]
+    await gw.shows(queued=24)
+    engine.release()
+    await asyncio.gather(*attempts)
+    assert 8 <= engine.prompts[1:13].count("heavy") <= 10
+
+
+async def test_a_reserve_serves_a_low_tenant_while_high_ones_wait(busy, engine):
+    known = tenants(high={"priority": "high"}, low={"priority": "low", "reserve": 0.25})
+    gw = await busy("high", tenants=known)
+    attempts = [gw.chat(name, key=name, max_tokens=8) for name in ["high"] * 12 + ["low"]]
+    await gw.shows(queued=13)
+    engine.release()
+    await asyncio.gather(*attempts)
+    assert engine.prompts.index("low") < 8

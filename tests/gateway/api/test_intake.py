@@ -43,7 +43,16 @@ async def test_a_key_can_be_stored_as_a_hash_which_is_no_key_itself(gateway, eng
 async def test_bad_bodies_and_headers_are_refused_and_cost_nothing(gateway, engine):
     gw = await gateway(engine, defaults={"limits": {"requests_per_minute": 1}})
     deep = b'{"messages":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
-    for body in (b"", b"[]", b"7", b'{"model": ', b'{"model": "\xff"}', b"{} {}", deep):
+    for body in (
+        b"",
+        b"[]",
+        b"7",
+        b'{"model": ',
+        b'{"model": "\xff"}',
+        b"{} {}",
+        b'{"n": []}',
+        deep,
+    ):
         answer = await gw.post(CHAT, body)
         assert (answer.status, answer.reason) == (400, "invalid_request"), body[:20]
     for headers in (
@@ -59,8 +68,9 @@ async def test_bad_bodies_and_headers_are_refused_and_cost_nothing(gateway, engi
 async def test_odd_values_are_left_for_the_engine_to_judge(gateway, engine):
     engine.script = lambda call: asyncio.sleep(0, web.Response(status=400))
     gw = await gateway(engine)
-    names = ("model", "stream", "n", "max_tokens", "messages", "prompt", "prompt_cache_key")
+    scalars = ("model", "stream", "n", "max_tokens", "prompt_cache_key")
     for value in (None, -1, 10**30, 0.5, "x", [], [[]], {"a": 1}):
+        names = ("messages", "prompt", *(() if isinstance(value, list | dict) else scalars))
         for path in (CHAT, "/v1/completions", "/v1/embeddings", "/v1/responses"):
             answer = await gw.post(path, dict.fromkeys(names, value))
             assert (answer.status, answer.reason) == (400, None)
@@ -147,7 +157,16 @@ async def test_the_body_limit_holds_however_the_body_is_sent(gateway, engine):
     small = json.dumps(chat()).encode()
     assert (await gw.post(CHAT, gzip.compress(small), headers=zipped)).status == 200
     assert (engine.calls[0].body, engine.calls[0].headers.get("Content-Encoding")) == (small, None)
-    assert (await gw.post(CHAT, b"not gzip", headers=zipped)).status == 400
+    for garbled in (b"not gzip", gzip.compress(small)[:-1], gzip.compress(small) * 2):
+        assert (await gw.post(CHAT, garbled, headers=zipped)).reason == "invalid_request"
+
+
+async def test_a_refused_body_is_never_inflated(gateway, engine):
+    gw = await gateway(engine, tenants=tenants(a={}))
+    # An inflater would have failed on it, and the request would have got no reason.
+    for _ in range(2):
+        answer = await gw.post(CHAT, b"not zstd", headers={"Content-Encoding": "zstd"})
+        assert answer.reason == "unauthorized"
 
 
 async def test_a_client_that_expects_100_continue_gets_it(gateway, engine):

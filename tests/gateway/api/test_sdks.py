@@ -109,7 +109,7 @@ async def test_refusals_have_each_sdks_shape(gw, oa, ant):
 async def test_a_stored_response_stays_with_its_tenant_and_replica(gw, oa, engines, stream):
     gw.reconfigure(pools={"m": pool(*engines)})
     first = await oa.responses.create(model="m", input="hello", stream=stream)
-    stored = [event async for event in first][0].response.id if stream else first.id
+    stored = ([event async for event in first][-1].response if stream else first).id
     for _ in range(6):
         await oa.responses.create(model="m", input="more", previous_response_id=stored)
     assert sorted(len(engine.calls) for engine in engines) == [0, 7]

@@ -4,12 +4,23 @@ import asyncio
 
 import pytest
 
+from gateway.upstream import fleet
+from replica import script
+from replica.sim import SimRunner
+from replica.timing import Timing
 from tests.gateway.engine import TEXT, answers, streams
 from tests.gateway.harness import CHAT, chat, pool
 from tests.gateway.shapes import chunk
-from tests.gateway.waiting import until
+from tests.gateway.waiting import PATIENCE, until
+from tests.replica.support import serving
 
 COUNTED = {"stream_options": {"include_usage": True}}
+ABORTED = {"choices": [{"message": {"content": "ab"}, "finish_reason": "abort"}]}
+
+
+@pytest.fixture(autouse=True)
+def replicas_are_known_from_the_start(monkeypatch):
+    monkeypatch.setattr(fleet, "FIRST_LOOK", PATIENCE)
 
 
 async def first_of(engines):
@@ -26,7 +37,6 @@ def interrupted(gateway, engines):
         for engine in engines:
             engine.hold_at, engine.text = 3, "abc, and what is never heard"
         gw = await gateway(pool(*engines, **settings))
-        await until(lambda: all(member.identified for member in gw.core.fleet.members.values()))
         attempt = await gw.post(path, body | {"stream": True}).heard(b'"c"')
         doomed, survivor = await first_of(engines)
         survivor.text = TEXT
@@ -51,12 +61,15 @@ async def test_a_call_without_output_moves_unnoticed(gateway, engines, stream):
     assert survivor.calls[0].body == doomed.calls[0].body
 
 
-@pytest.mark.parametrize("fault", [answers(500), answers(503), answers(429), streams()])
+@pytest.mark.parametrize(
+    "fault", [*map(answers, (500, 503, 429)), answers(200, ABORTED), streams()]
+)
 async def test_another_replica_answers_for_a_failing_or_busy_one(gateway, engines, fault):
     engines[0].script = fault
     gw = await gateway(*engines)
     for number in range(6):
-        assert (await gw.chat(str(number), stream=True)).text == TEXT[:8]
+        assert (await gw.chat(str(number))).text == TEXT[:8]
+    assert engines[0].calls
 
 
 async def test_a_crash_under_forty_streams_loses_none(gateway, engines):
@@ -164,19 +177,30 @@ async def test_a_stream_survives_two_seams(gateway, engines):
 
 
 async def test_a_poisonous_request_kills_two_replicas_and_no_more(gateway, new_engine):
-    fleet = [await new_engine() for _ in range(4)]
-    gw = await gateway(*fleet)
-    for engine in fleet:
+    four = [await new_engine() for _ in range(4)]
+    gw = await gateway(*four)
+    for engine in four:
         engine.hold_at = 0
     attempt = gw.chat("poison")
     for _ in range(2):
-        await (await until(lambda: [engine for engine in fleet if engine.running]))[0].kill()
+        await (await until(lambda: [engine for engine in four if engine.running]))[0].kill()
     assert ((await attempt).status, (await attempt).reason) == (422, "poison")
     assert (await gw.chat("poison")).reason == "poison"
-    assert sum(len(engine.calls) for engine in fleet) == 2
-    for engine in fleet:
+    assert sum(len(engine.calls) for engine in four) == 2
+    for engine in four:
         engine.release()
     assert (await gw.chat("harmless")).status == 200
+
+
+async def test_a_replica_with_a_device_fault_hands_over_its_stream_and_leaves(gateway):
+    async with serving(SimRunner(Timing(50, 0, 0), 4096)) as faulty, serving() as sound:
+        gw = await gateway(faulty)
+        attempt = await gw.chat(stream=True, max_tokens=2000).heard()
+        gw.reconfigure(pools={"m": pool(faulty, sound)})
+        await until(lambda: gw.core.fleet.members["m", sound.url].continues)
+        await faulty.fault("device")
+        assert (await attempt).text == script.reply("hi", 2000)
+        assert await gw.metric("replica_info", replica=faulty.url, state="down")
 
 
 async def test_calls_wait_out_a_restart_of_the_only_replica(gateway, engine):

@@ -78,6 +78,7 @@ def test_how_it_was_saved_makes_no_difference(read, saved):
         ("    max_concurrency: 0\n", 4, "greater than 0"),
         ("    api_key: ${UNSET}\n", 4, "UNSET is not set"),
         ("    api_key: !env KEY\n", 4, "tags are not supported"),
+        ("mode:\xa0observe\nqueue: {}\n", 4, "no-break space"),
         ("    fallback: m\n", 4, "another pool"),
         ("\tapi_key: k\n", 4, "tab"),
         ("tenants:\n  a: {keys: [${CAP}]}\n", 5, "in quotes"),
