@@ -110,13 +110,17 @@ class Exchange:
         return pool != request.pool
 
     async def _seam(self, transcript: Transcript, body: bytes) -> Continuation:
-        request, text = self.call.request, (transcript.text or b"").decode()
+        request, said = self.call.request, (transcript.text or b"").decode()
         await self.member.identify()  # it may have been replaced between two probes
-        if self.member.model != self.call.model:
+        if self.member.model != self.call.model or not (manner := self.member.dialect.continues):
             raise Failure(Landing.NEUTRAL, "the other replica has changed its model")
+        text = said.rstrip() if request.api is Api.CHAT and manner.may_trim else said
+        if not text or (text != said and not await self.member.trims(request.credentials)):
+            text = said
         # An event may carry several tokens, so the count comes from the engine's own tokenizer.
         tokens = await self.member.count_tokens(text, request.credentials) or transcript.pieces
-        return Continuation(request.api, body, transcript.first_chunk, text, tokens)
+        first, trimmed = transcript.first_chunk, said[len(text) :]
+        return Continuation(request.api, manner, body, first, text, tokens, trimmed)
 
     async def _copy_body(
         self, response: aiohttp.ClientResponse, head: Reply, transcript: Transcript

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gateway.policy.load import Load
+from gateway.wire.continuation import Manner
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Dialect:
     ready_path: str = "/health"
     busy: frozenset[int] = frozenset({429, 503})
     """Statuses that mean "not now", which never count against a replica."""
-    continues: bool = False
-    """Whether it can continue a half-written reply."""
+    continues: Manner | None = None
+    """How it continues a half-written reply, if it can."""
     tokenize_field: str = "prompt"
     """Where `/tokenize` takes its text."""
 
@@ -39,13 +40,13 @@ _VLLM_SERIES = {
 
 GENERIC = Dialect("unknown")
 DIALECTS = (
-    Dialect("vllm", b"vllm:", _VLLM_SERIES, continues=True),
+    Dialect("vllm", b"vllm:", _VLLM_SERIES, continues=Manner(may_trim=True)),
     Dialect(
         "tinygpt",
         b"tinygpt:",
         _VLLM_SERIES | {"kv_capacity": (b"kv_cache_capacity_tokens",)},
         ready_path="/ready",
-        continues=True,
+        continues=Manner(),
     ),
     Dialect(
         "sglang",
@@ -56,11 +57,12 @@ DIALECTS = (
             "waiting": (b"num_queue_reqs",),
             "running": (b"num_running_reqs",),
             "preemptions": (b"num_retracted_requests_total",),
+            "steps": (b"realtime_tokens_total",),  # its other counters move only as a call ends
             "prefix_queries": (b"prompt_tokens_total",),
             "prefix_hits": (b"cached_tokens_total",),
         },
         ready_path="/ready",  # its /health generates a token, which takes up to 20 s
-        continues=True,
+        continues=Manner(),
     ),
     Dialect(
         "llama.cpp",
@@ -71,12 +73,13 @@ DIALECTS = (
             "running": (b"requests_processing",),
             "steps": (b"n_decode_total",),
         },
-        continues=True,
+        continues=Manner(completion_tokens=None, counts_by_timings=True),
         tokenize_field="content",
     ),
 )
 
 _SAMPLE = re.compile(rb'(\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\})?[ \t]+(\S+)')
+_SHARD = re.compile(rb'\b(?:tp|pp|moe_ep)_rank="\d+"')
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
@@ -117,16 +120,23 @@ def _values(page: bytes, name: bytes) -> list[float]:
     samples = list(_samples(page, name))
     # With priority scheduling, SGLang repeats its total once more, split by priority.
     samples = [sample for sample in samples if b'priority=""' in sample[0]] or samples
-    return [number for _, text in samples if (number := _number(text)) is not None]
+    # The GPUs that share one of its schedulers may each repeat that scheduler's figure.
+    values: dict[bytes, float] = {}
+    for labels, text in samples:
+        if (number := _number(text)) is not None:
+            scheduler = _SHARD.sub(b"", labels)
+            values[scheduler] = max(number, values.get(scheduler, 0))
+    return list(values.values())
 
 
 def _vllm_capacity(page: bytes) -> float:
-    total = 0.0
+    """With data parallelism, the tokens are each engine's own, but the blocks are their sum."""
+    tokens = in_blocks = 0.0
     for text, _ in _samples(page, b"vllm:cache_config_info"):
         labels = {name: _number(value) or 0 for name, value in _LABEL.findall(text)}
-        blocks = labels.get(b"num_gpu_blocks", 0) * labels.get(b"block_size", 0)
-        total += labels.get(b"kv_cache_size_tokens") or blocks
-    return total
+        tokens += labels.get(b"kv_cache_size_tokens", 0)
+        in_blocks = labels.get(b"num_gpu_blocks", 0) * labels.get(b"block_size", 0)
+    return tokens or in_blocks
 
 
 def _number(text: bytes) -> float | None:

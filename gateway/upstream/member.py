@@ -15,6 +15,7 @@ from gateway.policy.pool import Pool
 from gateway.policy.routing import Replica
 from gateway.policy.ticket import Flight
 from gateway.upstream.dialects import GENERIC
+from gateway.wire.continuation import as_last_message
 from gateway.wire.headers import Headers
 from gateway.wire.replies import UNREADABLE
 
@@ -85,7 +86,7 @@ class Member:
 
     @property
     def continues(self) -> bool:
-        return self.pool.settings.continue_streams and self.dialect.continues and bool(self.models)
+        return bool(self.pool.settings.continue_streams and self.dialect.continues and self.models)
 
     def configure(self, tls: ssl.SSLContext | None, timeouts: Timeouts) -> None:
         self._headers = [("Host", self._host)] if self._host else []
@@ -136,6 +137,16 @@ class Member:
 
     async def count_tokens(self, text: str, credentials: Headers) -> int | None:
         fields = {self.dialect.tokenize_field: text, "add_special_tokens": False}
+        return await self._tokenize(fields, credentials)
+
+    async def trims(self, credentials: Headers) -> bool:
+        """Whether its chat template drops the whitespace that ends a reply, as Llama 3's does."""
+        asked = [{"role": "user", "content": "a"}]
+        bare = await self._tokenize(as_last_message(asked, "a"), credentials)
+        spaced = await self._tokenize(as_last_message(asked, "a\n"), credentials)
+        return bare is not None and bare == spaced
+
+    async def _tokenize(self, fields: object, credentials: Headers) -> int | None:
         answer = await self.post(
             "/tokenize", fields, credentials, self.pool.settings.health.timeout
         )

@@ -5,6 +5,7 @@ are rewritten so that the client sees one stream: one id, one role, usage that a
 strings honoured even where they span the seam.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -34,7 +35,27 @@ _NEUTRAL: dict[str, object] = {
     "tool_choice": "none",
     "response_format": {"type": "text"},
 }
-_DEFAULT_COMPLETION_TOKENS = 16  # the API's default for /v1/completions
+
+
+@dataclass(frozen=True)
+class Manner:
+    """What differs between the engines that can continue a reply."""
+
+    completion_tokens: int | None = 16
+    """Its limit for a text completion that names none. 16 is the API's."""
+    counts_by_timings: bool = False
+    """It counts tokens mid-stream in llama.cpp's `timings`, not in `usage`."""
+    may_trim: bool = False
+    """The text goes through the model's chat template, which may drop whitespace at its end."""
+
+
+def as_last_message(messages: list[Any], text: str) -> dict[str, object]:
+    """The fields that make a chat's prompt end inside a reply that begins with `text`."""
+    return {
+        "messages": [*messages, {"role": "assistant", "content": text}],
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    }
 
 
 def can_continue(api: Api, body: bytes) -> bool:
@@ -55,11 +76,24 @@ def can_continue(api: Api, body: bytes) -> bool:
 
 
 class Continuation:
-    def __init__(self, api: Api, body: bytes, first_chunk: bytes, text: str, tokens: int) -> None:
+    def __init__(
+        self,
+        api: Api,
+        manner: Manner,
+        body: bytes,
+        first_chunk: bytes,
+        text: str,
+        tokens: int,
+        trimmed: str = "",
+    ) -> None:
+        """The client has `text`, of so many `tokens`, and then `trimmed`: whitespace which the
+        engine cannot be given, and will probably say again."""
         request = msgspec.json.decode(body)
         first = msgspec.json.decode(first_chunk)
         stop = request.get("stop") or []
         self._api = api
+        self._manner = manner
+        self._trimmed = trimmed
         self._request = request
         self._body = body
         self._identity = {key: first[key] for key in ("id", "created", "model") if key in first}
@@ -70,7 +104,7 @@ class Continuation:
             word[cut:]
             for word in ([stop] if isinstance(stop, str) else stop)
             for cut in range(1, len(word))
-            if text.endswith(word[:cut])
+            if (text + trimmed).endswith(word[:cut])
         ]
         """What would complete a stop string that the text so far has begun."""
         self._held: list[bytes] = []
@@ -83,13 +117,14 @@ class Continuation:
         if self._api is Api.COMPLETIONS:
             changes["prompt"] = request["prompt"] + self._text
         else:
-            said = {"role": "assistant", "content": self._text}
-            changes["messages"] = [*request["messages"], said]
-            changes |= {"continue_final_message": True, "add_generation_prompt": False}
+            changes |= as_last_message(request["messages"], self._text)
         for name, left in self._tokens_left().items():
             changes[name] = max(left, 1)
         if self._options.get("include_usage") and self._may_stop_at_seam():
-            changes["stream_options"] = self._options | {"continuous_usage_stats": True}
+            if self._manner.counts_by_timings:
+                changes["timings_per_token"] = True
+            else:
+                changes["stream_options"] = self._options | {"continuous_usage_stats": True}
         return with_fields(self._body, **changes)
 
     def rewrite(self, events: list[bytes]) -> list[bytes]:
@@ -99,7 +134,7 @@ class Continuation:
         names = ("max_tokens", "max_completion_tokens")
         limits = {n: self._request[n] for n in names if isinstance(self._request.get(n), int)}
         if self._api is Api.COMPLETIONS and not self._request.keys() & names:
-            limits["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+            limits["max_tokens"] = self._manner.completion_tokens or 0
         return {name: limit - self._tokens for name, limit in limits.items() if limit > 0}
 
     def _spent(self) -> bool:
@@ -117,7 +152,7 @@ class Continuation:
             return [event]
         if chunk.get("error"):
             return [event]
-        if usage := chunk.get("usage"):
+        if usage := chunk.get("usage") or _usage_in(chunk.get("timings")):
             usage["prompt_tokens"] -= self._tokens
             usage["completion_tokens"] += self._tokens
             if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
@@ -130,7 +165,9 @@ class Continuation:
         if usage and not (
             self._options.get("continuous_usage_stats") or choice.get("finish_reason")
         ):
-            del chunk["usage"]
+            chunk.pop("usage", None)
+        if self._trimmed and delta.get("content"):
+            delta["content"] = self._unsaid(delta["content"])
         text = choice.get("text") or delta.get("content") or ""
         if not (text or choice.get("finish_reason") or any(delta.values())):
             return []
@@ -146,6 +183,14 @@ class Continuation:
         events, self._held, self._held_text = self._held, [], ""
         return events
 
+    def _unsaid(self, text: str) -> str:
+        """`text` without the trimmed whitespace that it repeats."""
+        while text and self._trimmed.startswith(text[0]):
+            text, self._trimmed = text[1:], self._trimmed[1:]
+        if text:
+            self._trimmed = ""
+        return text
+
     def _stop(self, chunk: dict[str, Any], usage: Any, reason: str, output: Any) -> list[bytes]:
         self.stopped = True
         chunk.pop("usage", None)
@@ -155,3 +200,10 @@ class Continuation:
             usage |= {"completion_tokens": output, "total_tokens": usage["prompt_tokens"] + output}
             ending.append(chunk | {"choices": [], "usage": usage})
         return [*map(sse.encode, ending), b"data: [DONE]\n\n"]
+
+
+def _usage_in(timings: Any) -> dict[str, Any] | None:
+    match timings:
+        case {"cache_n": int(cached), "prompt_n": int(fresh), "predicted_n": int(output)}:
+            return {"prompt_tokens": cached + fresh, "completion_tokens": output}
+    return None

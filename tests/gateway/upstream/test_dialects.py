@@ -22,12 +22,14 @@ vllm:gpu_cache_usage_perc{engine="0",model_name="m"} 0.1
 vllm:num_preemptions_total{engine="0",model_name="m"} 3.0
 vllm:num_preemptions_created{engine="0",model_name="m"} 1.7e+09
 vllm:generation_tokens_total{engine="0",model_name="m"} 1.25e+06
-vllm:cache_config_info{block_size="16",engine="0",num_cpu_blocks="None",num_gpu_blocks="1000"} 1.0
+vllm:cache_config_info{block_size="4",engine="0",kv_cache_size_tokens="500",num_gpu_blocks="9"} 1.0
 vllm:cache_config_info{block_size="4",engine="1",kv_cache_size_tokens="500",num_gpu_blocks="9"} 1.0
 """
 OLD_VLLM = b"""vllm:num_requests_running{model_name="m"} 5.0
 vllm:num_requests_waiting{model_name="m"} 0.0
 vllm:gpu_cache_usage_perc{model_name="m"} 0.35
+vllm:cache_config_info{block_size="16",engine="0",num_cpu_blocks="None",num_gpu_blocks="1000"} 1.0
+vllm:cache_config_info{block_size="16",engine="1",num_cpu_blocks="None",num_gpu_blocks="1000"} 1.0
 """
 SGLANG = b"""# TYPE sglang:num_queue_reqs gauge
 sglang:num_queue_reqs{model_name="m",priority="",tp_rank="0"} 3.0
@@ -35,7 +37,12 @@ sglang:num_queue_reqs{model_name="m",priority="0",tp_rank="0"} 1.0
 sglang:num_queue_reqs{model_name="m",priority="5",tp_rank="0"} 2.0
 sglang:num_running_reqs{model_name="m",priority="",tp_rank="0"} 7.0
 sglang:token_usage{model_name="m",tp_rank="0"} 0.66
-sglang:max_total_num_tokens{model_name="m",tp_rank="0"} 4096.0
+sglang:max_total_num_tokens{dp_rank="0",moe_ep_rank="0",pp_rank="0",tp_rank="0"} 2048.0
+sglang:max_total_num_tokens{dp_rank="0",moe_ep_rank="1",pp_rank="0",tp_rank="1"} 2048.0
+sglang:max_total_num_tokens{dp_rank="1",moe_ep_rank="0",pp_rank="0",tp_rank="0"} 2048.0
+sglang:max_total_num_tokens{dp_rank="1",moe_ep_rank="1",pp_rank="0",tp_rank="1"} 2048.0
+sglang:realtime_tokens_total{mode="prefill_compute",tp_rank="0"} 100.0
+sglang:realtime_tokens_total{mode="decode",tp_rank="0"} 850.0
 sglang:generation_tokens_total{model_name="m"} 800.0
 """
 LLAMA_CPP = b"""# HELP llamacpp:n_decode_total Total number of llama_decode() calls
@@ -48,11 +55,14 @@ PAGES = {
     "vllm": (
         VLLM,
         Load(
-            kv_usage=0.5, kv_capacity=16500, waiting=3, running=12, preemptions=3, generated=1.25e6
+            kv_usage=0.5, kv_capacity=1000, waiting=3, running=12, preemptions=3, generated=1.25e6
         ),
     ),
-    "vllm before its renaming": (OLD_VLLM, Load(kv_usage=0.35, waiting=0, running=5)),
-    "sglang": (SGLANG, Load(kv_usage=0.66, kv_capacity=4096, waiting=3, running=7)),
+    "vllm before its renaming": (
+        OLD_VLLM,
+        Load(kv_usage=0.35, kv_capacity=16000, waiting=0, running=5),
+    ),
+    "sglang": (SGLANG, Load(kv_usage=0.66, kv_capacity=4096, waiting=3, running=7, steps=950)),
     "llama.cpp": (LLAMA_CPP, Load(waiting=2, running=1, steps=250)),
     "unknown": (b"# as in vllm:num_requests_waiting\ntgi_queue_size 4\n", Load()),
 }
