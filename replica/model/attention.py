@@ -2,14 +2,16 @@
 
 A step's tokens are the rows of one matrix. Chunks with the same number of tokens and about the same
 length form a group, which attends in one padded, masked call: usually one group decodes, and each
-prefill is a group of its own.
+prefill is a group of its own. Query heads that share a KV head attend as further rows of it, so it
+is read only once.
 
 A mask does not stop a NaN (0 x NaN is NaN), so padding never shows a sequence anyone else's data:
 a block is zeroed when it is first written, and a short block table repeats its own first block.
 """
 
+from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,7 +28,16 @@ class Group:
     rows: slice
     chunks: int
     blocks: Tensor  # the chunks' block tables, padded to one length, end to end
+    history: Tensor  # room for a copy of those blocks, which each layer uses in turn
+    keys: Tensor  # a view of `history`: [chunk, KV head, position, head width]
+    values: Tensor  # likewise
     mask: Tensor  # to add to the scores
+
+    def ends(self) -> "Group":
+        """The same group, with only each chunk's last row as a query."""
+        each = (self.rows.stop - self.rows.start) // self.chunks
+        rows = slice(self.rows.start + each - 1, self.rows.stop, each)
+        return replace(self, rows=rows, mask=self.mask[:, :, -1:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +47,8 @@ class Batch:
     tokens: Tensor
     positions: Tensor
     slots: Tensor  # where each row's keys and values go in the cache
-    last_rows: Tensor  # of each chunk, in the plan's order
+    last_rows: Tensor  # of each chunk, ascending
+    order: Tensor  # for each chunk of the plan, its place in `last_rows`
     groups: list[Group]
 
 
@@ -60,7 +72,8 @@ class PagedAttention:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        last_rows = [0] * len(plan)
+        last_rows: list[int] = []
+        order = [0] * len(plan)
         groups = []
         for members in alike.values():
             first_row = len(tokens)
@@ -69,7 +82,8 @@ class PagedAttention:
                 tokens += sequence.tokens[start:end]
                 positions += range(start, end)
                 slots += [blocks[at // size] * size + at % size for at in range(start, end)]
-                last_rows[index] = len(tokens) - 1
+                order[index] = len(last_rows)
+                last_rows.append(len(tokens) - 1)
             chunks = [plan[index] for index in members]
             groups.append(self._group(chunks, slice(first_row, len(tokens)), positions))
 
@@ -80,27 +94,25 @@ class PagedAttention:
             self._tensor(positions),
             self._tensor(slots),
             self._tensor(last_rows),
+            self._tensor(order),
             groups,
         )
 
-    def attend(self, layer: int, batch: Batch, qkv: Tensor) -> Tensor:
-        """Store and attend. `qkv` is [row, query heads + key heads + value heads, head width]."""
+    def attend(self, layer: int, slots: Tensor, groups: list[Group], qkv: Tensor) -> Tensor:
+        """Store every row's keys and values, and attend from the rows of `groups`.
+
+        `qkv` is [row, query heads + key heads + value heads, head width]. Query heads, in it and in
+        the result, take turns among the KV heads: head i belongs to KV head i % kv_heads.
+        """
         heads, kv_heads, width = self._shape.heads, self._shape.kv_heads, self._shape.head_width
-        self._by_slot[layer].index_copy_(0, batch.slots, qkv[:, heads:])
+        queries, new = qkv.split_with_sizes((heads, 2 * kv_heads), 1)
+        self._by_slot[layer].index_copy_(0, slots, new)
         outputs = []
-        for group in batch.groups:
-            history = self._by_block[layer].index_select(0, group.blocks)
-            history = history.view(group.chunks, -1, 2 * kv_heads, width).transpose(1, 2)
-            # Query heads that share a KV head become further rows of it, so it is read only once.
-            folded = (group.chunks, -1, kv_heads, heads // kv_heads * width)
-            queries = qkv[group.rows, :heads].view(folded).transpose(1, 2)
-            output = scaled_dot_product_attention(
-                queries.reshape(group.chunks, kv_heads, -1, width),
-                history[:, :kv_heads],
-                history[:, kv_heads:],
-                group.mask,
-            )
-            outputs.append(output.reshape(queries.shape).transpose(1, 2).reshape(-1, heads * width))
+        for group in groups:
+            torch.index_select(self._by_block[layer], 0, group.blocks, out=group.history)
+            folded = queries[group.rows].reshape(group.chunks, -1, kv_heads, width).transpose(1, 2)
+            output = scaled_dot_product_attention(folded, group.keys, group.values, group.mask)
+            outputs.append(output.transpose(1, 2).reshape(-1, heads * width))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _group(self, chunks: list[Chunk], rows: slice, positions: list[int]) -> Group:
@@ -112,7 +124,11 @@ class PagedAttention:
         query_at = self._tensor(positions[rows]).repeat_interleave(sharing)
         key_at = torch.arange(longest * self._block_size, device=self._device)
         mask = torch.where(key_at > query_at.view(len(chunks), 1, -1, 1), -torch.inf, 0.0)
-        return Group(rows, len(chunks), self._tensor(tables), mask)
+        history = self._cache.new_empty(len(tables), *self._cache.shape[2:])
+        by_head = history.view(len(chunks), -1, *self._cache.shape[3:]).transpose(1, 2)
+        keys, values = by_head.chunk(2, dim=1)
+        return Group(rows, len(chunks), self._tensor(tables), history, keys, values, mask)
 
     def _tensor(self, integers: list[int]) -> Tensor:
-        return torch.tensor(integers, dtype=torch.int64, device=self._device)
+        """Several times as fast as `torch.tensor`, which inspects each element."""
+        return torch.frombuffer(array("q", integers), dtype=torch.int64).to(self._device)

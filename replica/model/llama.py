@@ -2,7 +2,8 @@
 
 At these sizes an operation's overhead rivals its arithmetic, so the weights are rewritten once:
 Q, K and V are one projection, as are gate and up; a norm's gain is part of the projection after it;
-and each head's dimensions are paired, which makes RoPE one complex multiplication.
+each head's dimensions are paired, which makes RoPE one complex multiplication; and the query heads
+are in the order that attention reads and writes them.
 """
 
 import math
@@ -43,22 +44,29 @@ def kernel_rows(rows: int) -> int:
 
 class Layer:
     def __init__(self, checkpoint: Checkpoint, index: int, device: torch.device) -> None:
+        shape = checkpoint.shape
+
         def weight(name: str) -> Tensor:
             stored = checkpoint.weights[f"model.layers.{index}.{name}.weight"]
             return stored.to(device, torch.float32)
 
         def paired(rows: Tensor) -> Tensor:
             """Transformers rotates dimension i with i + half; put those two side by side."""
-            halves = rows.view(-1, 2, checkpoint.shape.head_width // 2, checkpoint.shape.width)
+            halves = rows.view(-1, 2, shape.head_width // 2, shape.width)
             return halves.transpose(1, 2).flatten(0, 2)
 
+        def dealt(rows: Tensor) -> Tensor:
+            """Transformers keeps a KV head's query heads together; let the KV heads take turns."""
+            heads = rows.reshape(shape.kv_heads, -1, shape.head_width, shape.width)
+            return heads.transpose(0, 1).flatten(0, 2)
+
         def gain(name: str) -> Tensor:
-            return weight(name) * math.sqrt(checkpoint.shape.width)
+            return weight(name) * math.sqrt(shape.width)
 
         q, k, v, o = (weight(f"self_attn.{name}_proj") for name in "qkvo")
         gate, up, down = (weight(f"mlp.{name}_proj") for name in ("gate", "up", "down"))
-        self.qkv = Linear(torch.cat([paired(q), paired(k), v]) * gain("input_layernorm"))
-        self.out = Linear(o)
+        self.qkv = Linear(torch.cat([paired(dealt(q)), paired(k), v]) * gain("input_layernorm"))
+        self.out = Linear(dealt(o.T).T.contiguous())
         self.gate_up = Linear(torch.cat([gate, up]) * gain("post_attention_layernorm"))
         self.down = Linear(down)
 
@@ -85,16 +93,16 @@ class Llama:
         batch = self._attention.prepare(plan)
         rotations = self._rotations.index_select(0, batch.positions)
         x = self._embedding.index_select(0, batch.tokens)
+        groups = batch.groups
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(self._norm(x)).view(x.shape[0], -1, shape.head_width)
-            qkv.view(torch.complex64)[:, : shape.heads + shape.kv_heads].mul_(rotations)
-            attended = self._attention.attend(index, batch, qkv)
-            if index == shape.layers - 1:  # the other rows were needed only for their KV
-                x, attended = x[batch.last_rows], attended[batch.last_rows]
-            x += layer.out(attended)
+            qkv.view(torch.complex64).narrow(1, 0, shape.heads + shape.kv_heads).mul_(rotations)
+            if layer is self._layers[-1]:  # the other rows were needed only for their KV
+                x, groups = x.index_select(0, batch.last_rows), [group.ends() for group in groups]
+            x += layer.out(self._attention.attend(index, batch.slots, groups, qkv))
             gate, up = layer.gate_up(self._norm(x)).chunk(2, dim=1)
-            x += layer.down(silu(gate).mul_(up))
-        return self._head(self._norm(x))
+            x += layer.down(silu(gate, inplace=True).mul_(up))
+        return self._head(self._norm(x.index_select(0, batch.order)))
 
     def _norm(self, x: Tensor) -> Tensor:
         """RMSNorm, less its gain and a factor of sqrt(width), in half of `rms_norm`'s time."""

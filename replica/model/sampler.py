@@ -4,6 +4,8 @@ A draw is a hash of the sequence's seed and position, so it has no state: batchi
 continuation do not change what a seeded request says.
 """
 
+from math import isfinite
+
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
@@ -19,7 +21,8 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     rows = [row for row, each in enumerate(sequences) if each.sampling.temperature >= GREEDY_BELOW]
     if rows:
         tokens[rows] = _draw(logits[rows].nan_to_num(0, 0, 0), [sequences[row] for row in rows])
-    return tokens.where(logits.sum(dim=1).isfinite(), FAILED).tolist()
+    checked = zip(tokens.tolist(), logits.sum(dim=1).tolist(), strict=True)
+    return [token if isfinite(total) else FAILED for token, total in checked]
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:

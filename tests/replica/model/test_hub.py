@@ -136,6 +136,14 @@ def test_prompts_are_tokenised_as_in_transformers(folder, ending, saved):
     assert ours.encode("the tide") == theirs.encode("the tide")
 
 
+@pytest.mark.parametrize("options", [{}, {"add_special_tokens": False}])
+async def test_tokenize_adds_special_tokens_as_transformers_does(folder, options):
+    pool = BlockPool(16)
+    async with serving(load(str(folder), pool, None, "cpu", 1), pool) as replica:
+        answer = await replica.answer("/tokenize", prompt="the tide", **options)
+    assert answer["tokens"] == AutoTokenizer.from_pretrained(folder).encode("the tide", **options)
+
+
 def test_a_character_of_several_tokens_comes_out_whole(folder):
     tokenizer = hub.checkpoint(str(folder)).tokenizer
     decode = tokenizer.decoder(tokenizer.encode("é"))
