@@ -57,9 +57,7 @@ class Core:
     def configure(self, policy: Policy) -> None:
         """Swap the policy. What can fail comes first, so that a bad one changes nothing."""
         authorities: dict[Path | None, ssl.SSLContext] = {
-            pool.ca: _authority(pool.ca)
-            for pool in policy.pools.values()
-            if pool.ca
+            pool.ca: _authority(pool.ca) for pool in policy.pools.values() if pool.ca
         }
         self.policy = self.switchboard.policy = policy
         self.keeper.registry.limits = policy.limits

@@ -34,36 +34,55 @@ async def relay(
     else:
         response.content_length = len(reply.body)
     await response.prepare(request)
+    client = _Client(request, chunked="Transfer-Encoding" in response.headers, patience=patience)
     try:
         for start in range(0, len(reply.body or b""), AHEAD):
-            await _send(request, (reply.body or b"")[start : start + AHEAD], patience)
-        while reply.body is None and (data := await line.reader.read()):
-            await _send(request, data, patience)
+            client.write((reply.body or b"")[start : start + AHEAD])
+            await client.drained()
+        while not line.reader.complete:
+            await line.reader.pour(client.write)
+            await client.drained()
     except Refused as refused:
-        await _break_off(request, refused.refusal, api, patience)
+        client.break_off(refused.refusal, api)
         return response, refused.refusal
     return response, None
 
 
-async def _send(request: web.BaseRequest, data: bytes, patience: float) -> None:
-    await request.writer.write(data, drain=False)  # type: ignore[call-arg]
-    if request.protocol.writing_paused:
-        try:
-            async with asyncio.timeout(patience):
-                await request.writer.drain()
-        except TimeoutError:
-            raise Refused.because(Reason.SLOW_READER, f"timeouts.write={patience:g}s") from None
+class _Client:
+    """The body of a response, written without waiting, which aiohttp's own writer cannot do."""
 
+    def __init__(self, request: web.BaseRequest, *, chunked: bool, patience: float) -> None:
+        if request.transport is None:
+            raise ConnectionResetError
+        self._request = request
+        self._protocol = request.protocol
+        self._transport = request.transport
+        self._chunked = chunked
+        self._patience = patience
 
-async def _break_off(
-    request: web.BaseRequest, refusal: Refusal, api: Api | None, patience: float
-) -> None:
-    if (transport := request.transport) is None:
-        return
-    if refusal.reason is Reason.SLOW_READER:
-        transport.abort()
-        return
-    await request.writer.write(error_event(refusal, api), drain=False)  # type: ignore[call-arg]
-    transport.close()
-    if transport.get_write_buffer_size():
-        asyncio.get_running_loop().call_later(patience, transport.abort)
+    def write(self, data: bytes) -> bool:
+        """False if the client cannot take more now."""
+        if self._transport.is_closing():
+            return False
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        return not self._protocol.writing_paused
+
+    async def drained(self) -> None:
+        if self._transport.is_closing():
+            raise ConnectionResetError
+        if self._protocol.writing_paused:
+            try:
+                async with asyncio.timeout(self._patience):
+                    await self._request.writer.drain()
+            except TimeoutError:
+                limit = f"timeouts.write={self._patience:g}s"
+                raise Refused.because(Reason.SLOW_READER, limit) from None
+
+    def break_off(self, refusal: Refusal, api: Api | None) -> None:
+        if refusal.reason is Reason.SLOW_READER:
+            self._transport.abort()
+            return
+        self.write(error_event(refusal, api))
+        self._transport.close()
+        if self._transport.get_write_buffer_size():
+            asyncio.get_running_loop().call_later(self._patience, self._transport.abort)

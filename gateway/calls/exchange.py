@@ -10,15 +10,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic
 
-import aiohttp
-
 from gateway.calls.call import Call
 from gateway.calls.output import Reply
 from gateway.config.schema import Policy
 from gateway.policy.reasons import Reason
 from gateway.policy.scheduler import Landing
 from gateway.policy.ticket import Flight
-from gateway.upstream.member import Member, read_all
+from gateway.upstream.client import Unreachable
+from gateway.upstream.connection import Broken, Connection
+from gateway.upstream.member import Member
 from gateway.wire import headers, sse
 from gateway.wire.continuation import Continuation
 from gateway.wire.endpoints import Api
@@ -63,19 +63,18 @@ class Exchange:
                 await self._exchange()
         except Failure as failure:
             return failure
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        except Unreachable:
             return Failure(Landing.UNREACHABLE, "the replica cannot be reached")
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (Broken, TimeoutError) as error:
             if self.call.said_all:
                 return None  # only what follows the finish was lost
-            if isinstance(error, aiohttp.ClientError):
+            if isinstance(error, Broken):
                 return Failure(Landing.FAILED, "the connection to the replica broke")
             if limit and monotonic() >= flight.sent + limit * 0.99:
                 return Failure(Landing.NEUTRAL, "timeouts.call has passed", Reason.REPLICA_TIMEOUT)
             return Failure(Landing.FAILED, "the replica made no progress", Reason.REPLICA_TIMEOUT)
         finally:
             del self.member.deadlines[flight]
-            self.member.replies.pop(flight, None)
         return None
 
     async def _exchange(self) -> None:
@@ -90,10 +89,10 @@ class Exchange:
             choices, keep_text = call.ticket.demand.choices, self.member.continues
             call.transcript = Transcript(request.api, choices, keep_text=keep_text)
         sent = [*request.headers, ("x-request-id", f"{call.id}-{call.executions}")]
-        async with self.member.request(
+        response = await self.member.request(
             request.method, request.target, body, sent, request.credentials
-        ) as response:
-            self.member.replies[self.flight] = response
+        )
+        try:
             head = Reply(response.status, headers.for_client(response.headers), None)
             if fell_back:
                 head.headers.append((FALLBACK_HEADER, pool))
@@ -101,6 +100,8 @@ class Exchange:
                 await self._copy_stream(response, head, call.transcript, seam)
             else:
                 await self._copy_body(response, head, call.transcript)
+        finally:
+            self.member.client.release(response)
 
     def _fell_back(self) -> bool:
         """A conversation that the fallback has stored stays with it."""
@@ -122,10 +123,8 @@ class Exchange:
         first, trimmed = transcript.first_chunk, said[len(text) :]
         return Continuation(request.api, manner, body, first, text, tokens, trimmed)
 
-    async def _copy_body(
-        self, response: aiohttp.ClientResponse, head: Reply, transcript: Transcript
-    ) -> None:
-        if (body := await read_all(response, self.policy.limits.reply)) is None:
+    async def _copy_body(self, response: Connection, head: Reply, transcript: Transcript) -> None:
+        if (body := await response.read_all(self.policy.limits.reply)) is None:
             raise self._too_large()
         reply = Reply(head.status, head.headers, body)
         if head.status >= 300 or self.call.output.reply is not None:
@@ -142,7 +141,7 @@ class Exchange:
 
     async def _copy_stream(
         self,
-        response: aiohttp.ClientResponse,
+        response: Connection,
         head: Reply,
         transcript: Transcript,
         seam: Continuation | None,
@@ -150,7 +149,7 @@ class Exchange:
         output, splitter, held = self.call.output, sse.Splitter(), bytearray()
         limit, reading = self.policy.limits.reply, True
         while reading:
-            data = await response.content.readany()
+            data = await response.read()
             events = splitter.feed(data) if data else splitter.finish()
             if seam is not None:
                 events = seam.rewrite(events)

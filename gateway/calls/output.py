@@ -6,6 +6,7 @@ one that falls too far behind is cut off.
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gateway.policy.reasons import Reason, Refusal, Refused
@@ -111,6 +112,7 @@ class Reader:
         """Whether it has been given a whole reply."""
         self._output = output
         self._waiter: asyncio.Future[None] | None = None
+        self._write: Callable[[bytes], bool] | None = None
         output.readers.append(self)
 
     async def reply(self) -> Reply:
@@ -129,20 +131,37 @@ class Reader:
 
     async def read(self) -> bytes:
         """More of a stream, or nothing once it has ended whole. A broken one raises."""
-        output = self._output
-        while True:
-            if self.error:
-                raise Refused(self.error)
-            if self.position < output.size:
-                data = output.take(self.position)
-                self.position += len(data)
-                return data
-            if output.error:
-                raise Refused(output.error)
-            if output.ended:
-                self.complete = True
-                return b""
+        while not (data := self._take()) and not self._at_end():
             await self._wait()
+        return data
+
+    async def pour(self, write: Callable[[bytes], bool]) -> None:
+        """Have a stream written as it comes, until it has ended or `write` says to stop.
+
+        The writing is done by the execution itself, so a token wakes no second task.
+        """
+        self._write = write
+        try:
+            self.wake()
+            while self._write is not None and not self._at_end():
+                await self._wait()
+        finally:
+            self._write = None
+
+    def _take(self) -> bytes:
+        if self.error or self.position == self._output.size:
+            return b""
+        data = self._output.take(self.position)
+        self.position += len(data)
+        return data
+
+    def _at_end(self) -> bool:
+        output = self._output
+        caught_up = self.position == output.size
+        if error := self.error or (output.error if caught_up else None):
+            raise Refused(error)
+        self.complete = caught_up and output.ended
+        return self.complete
 
     def fail(self, error: Refusal) -> None:
         """End this attempt alone."""
@@ -154,6 +173,11 @@ class Reader:
         self._output.release_writer()
 
     def wake(self) -> None:
+        while self._write is not None and not self.error and self.position < self._output.size:
+            if not self._write(self._take()):
+                self._write = None
+        if self._write is not None and not (self.error or self._output.ended):
+            return
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 

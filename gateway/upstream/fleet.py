@@ -17,7 +17,7 @@ from gateway.policy.ticket import Flight
 from gateway.state.interface import State
 from gateway.upstream import discovery
 from gateway.upstream.canary import STRIKES, Canary
-from gateway.upstream.member import Member, open_session
+from gateway.upstream.member import Member
 from gateway.upstream.monitor import Monitor
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,6 @@ class Fleet:
         self._scheduler = scheduler
         self._state = state
         self._pump = pump
-        self._session = open_session()
         self._discovery = discovery.Discovery()
         self._monitors: dict[Member, tuple[Monitor, asyncio.Task[None]]] = {}
         self._canaries: dict[str, Canary] = {}
@@ -73,7 +72,8 @@ class Fleet:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._session.close()
+        for member in self.members.values():
+            member.client.close()
 
     async def _keep_discovering(self) -> None:
         while True:
@@ -116,12 +116,13 @@ class Fleet:
                 member.configure(self._authorities.get(member.pool.settings.ca), policy.timeouts)
             elif not replica.gate.flights:
                 task.cancel()
+                member.client.close()
                 member.pool.router.remove(replica)
                 del self.members[place], self._monitors[member]
                 log.info("%s has left pool %s", replica.url, member.pool.name)
 
     def _add(self, name: str, url: str, host: str | None) -> None:
         pool, replica = self._scheduler.pools[name], self._scheduler.add_replica(name, url)
-        member = self.members[name, url] = Member(self._session, pool, replica, host)
+        member = self.members[name, url] = Member(pool, replica, host)
         monitor = Monitor(member, lambda: self._pump(pool, replica))
         self._monitors[member] = (monitor, asyncio.create_task(monitor.run()))

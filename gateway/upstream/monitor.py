@@ -101,7 +101,6 @@ class Monitor:
                 state = health.state
                 cause = member.trouble and f": {member.trouble}"
                 log.info("%s is %s%s", self._replica.url, state, cause)
-            member.end_garbled_replies()
             self._end_stalled_flights(monotonic())
             self._changed()
             self.looked.set()

@@ -1,6 +1,6 @@
 """Which headers cross the gateway, in each direction."""
 
-from multidict import CIMultiDictProxy
+from multidict import MultiMapping
 
 Headers = list[tuple[str, str]]
 
@@ -21,20 +21,20 @@ _CONTROL_PREFIXES = ("x-vllm-", "x-sglang-", "x-smg-", "x-tidegate-")
 _KEPT_FROM_CLIENTS = _HOP_BY_HOP | {"date", "server", "set-cookie", "idempotent-replayed"}
 
 
-def for_replica(headers: CIMultiDictProxy[str]) -> Headers:
+def for_replica(headers: MultiMapping[str]) -> Headers:
     return _without(headers, _KEPT_FROM_REPLICAS, _CONTROL_PREFIXES)
 
 
-def credentials(headers: CIMultiDictProxy[str]) -> Headers:
+def credentials(headers: MultiMapping[str]) -> Headers:
     return [(name, headers[name]) for name in CREDENTIALS if headers.get(name, "\xff").isascii()]
 
 
-def for_client(headers: CIMultiDictProxy[str]) -> Headers:
+def for_client(headers: MultiMapping[str]) -> Headers:
     """An engine's CORS headers are dropped too: the gateway's policy decides who may call."""
     return _without(headers, _KEPT_FROM_CLIENTS, ("access-control-", "x-tidegate-"))
 
 
-def _without(headers: CIMultiDictProxy[str], names: set[str], prefixes: tuple[str, ...]) -> Headers:
+def _without(headers: MultiMapping[str], names: set[str], prefixes: tuple[str, ...]) -> Headers:
     if "Connection" in headers:
         named = ",".join(headers.getall("Connection")).lower().split(",")
         names = names.union(map(str.strip, named))

@@ -116,6 +116,8 @@ def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Dema
 
 def _price_media(demand: Demand, text: bytes) -> None:
     """Count inline images and audio by the piece, not by the length of their encoding."""
+    if all(text.find(b" ", at, at + 256) >= 0 for at in range(0, len(text) - 256, 2048)):
+        return  # an encoding that is long enough to matter shows as a stretch with no spaces
     if b"base64" not in text and b"input_audio" not in text:
         return
     at = 0
