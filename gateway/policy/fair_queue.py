@@ -16,6 +16,7 @@ from sortedcontainers import SortedList
 
 from gateway.policy.account import Account, Priority
 from gateway.policy.averages import Rate
+from gateway.policy.by_size import BySize
 from gateway.policy.ticket import Ticket
 
 CREDIT = 16  # calls' worth of its share that a tenant can be owed
@@ -31,7 +32,7 @@ class Lane:
     account: Account
     number: int
     by_deadline: SortedList[Entry] = field(default_factory=SortedList)
-    by_cost: SortedList[Entry] = field(default_factory=SortedList)
+    by_cost: BySize = field(default_factory=BySize)
     tokens: int = 0
     weight: float = 1.0
     start: float = 0.0
@@ -104,7 +105,7 @@ class FairQueue:
             self._activate(group, lane)
         self._deadlines[ticket] = deadline = ticket.due if ticket.due >= now else ticket.last_chance
         lane.by_deadline.add((deadline, ticket.number, ticket))
-        lane.by_cost.add((ticket.cost, ticket.number, ticket))
+        lane.by_cost.add(ticket)
         lane.tokens += ticket.cost
         group.tokens += ticket.cost
         group.calls += 1
@@ -115,7 +116,7 @@ class FairQueue:
             self.wanting_until = lane.wanting_until = now + WANTING
         group.observe(now)
         lane.by_deadline.remove((self._deadlines.pop(ticket), ticket.number, ticket))
-        lane.by_cost.remove((ticket.cost, ticket.number, ticket))
+        lane.by_cost.remove(ticket)
         lane.tokens -= ticket.cost
         group.tokens -= ticket.cost
         group.calls -= 1
@@ -143,7 +144,7 @@ class FairQueue:
         """In each class, the smallest call of the two tenants whose turn is next."""
         for group in self.classes:
             for _, _, lane in group.turns[:2]:
-                yield lane.by_cost[0][2]
+                yield lane.by_cost.cheapest()
 
     def behind(self, head: Ticket, count: int) -> list[Ticket]:
         return [entry[2] for entry in self._lane(head)[1].by_deadline[1 : count + 1]]

@@ -31,8 +31,8 @@ class Pace:
 
     def add(self, seconds: float, tokens: float, streams: float) -> None:
         """`tokens` took `seconds` each, with so many `streams` taking turns."""
-        weight = min(tokens / (STEPS * streams), 1.0) if self.seconds else 1.0
-        self.seconds += (seconds - self.seconds) * weight
+        weight = tokens / (STEPS * streams)
+        self.seconds += (seconds - self.seconds) * (weight if self.seconds and weight < 1 else 1)
         if streams <= 1:
             self.best, self._idle_known = self.seconds, True
         elif self.seconds < self.best:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sortedcontainers import SortedList
 
 from gateway.policy.account import Account
+from gateway.policy.by_size import BySize
 from gateway.policy.ticket import Ticket
 
 _PROTECTED = -1
@@ -26,11 +27,19 @@ class Standing(NamedTuple):
 
 @dataclass(eq=False)
 class _Group:
-    """One tenant's waiters of one class, the least deserving last."""
+    """One tenant's waiters of one class."""
 
     number: int
-    waiters: SortedList[tuple[bool, int, int, Ticket]] = field(default_factory=SortedList)
+    live: BySize = field(default_factory=BySize)
+    orphans: BySize = field(default_factory=BySize)
     standing: Standing | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.live) + len(self.orphans)
+
+    def worst(self) -> Ticket:
+        return (self.orphans or self.live).costliest()
 
 
 class WaitingRoom:
@@ -39,7 +48,7 @@ class WaitingRoom:
         """The size of the queue, of which reserves are shares."""
         self._groups: dict[tuple[Account, int], _Group] = {}
         self._ranking: SortedList[tuple[Standing, int, _Group]] = SortedList()
-        self._entries: dict[Ticket, tuple[bool, int, int, Ticket]] = {}
+        self._entries: dict[Ticket, BySize] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -50,25 +59,25 @@ class WaitingRoom:
     def add(self, ticket: Ticket) -> None:
         key = (ticket.account, ticket.priority)
         group = self._groups.get(key) or self._groups.setdefault(key, _Group(ticket.number))
-        self._entries[ticket] = entry = (ticket.orphan, ticket.cost, ticket.number, ticket)
-        group.waiters.add(entry)
+        self._entries[ticket] = waiters = group.orphans if ticket.orphan else group.live
+        waiters.add(ticket)
         self._rank(group, ticket)
 
     def discard(self, ticket: Ticket) -> None:
-        if entry := self._entries.pop(ticket, None):
+        if waiters := self._entries.pop(ticket, None):
             group = self._groups[ticket.account, ticket.priority]
-            group.waiters.remove(entry)
+            waiters.remove(ticket)
             self._rank(group, ticket)
 
     def worst(self) -> tuple[Standing, Ticket] | None:
         if not self._ranking:
             return None
         standing, _, group = self._ranking[-1]
-        return standing, group.waiters[-1][3]
+        return standing, group.worst()
 
     def standing(self, newcomer: Ticket) -> Standing:
         group = self._groups.get((newcomer.account, newcomer.priority))
-        return self._standing(newcomer, len(group.waiters) + 1 if group else 1, orphan=False)
+        return self._standing(newcomer, group.count + 1 if group else 1, orphan=False)
 
     def victim(self, newcomer: Ticket) -> Ticket | None:
         """The waiter that a newcomer may displace, if any."""
@@ -83,7 +92,7 @@ class WaitingRoom:
 
     def orphan_of(self, account: Account) -> Ticket | None:
         groups = (self._groups.get((account, rank)) for rank in (2, 1, 0))
-        return next((g.waiters[-1][3] for g in groups if g and g.waiters[-1][0]), None)
+        return next((g.worst() for g in groups if g and g.orphans), None)
 
     def _standing(self, ticket: Ticket, waiting: int, *, orphan: bool) -> Standing:
         settings = ticket.account.settings
@@ -94,8 +103,8 @@ class WaitingRoom:
     def _rank(self, group: _Group, ticket: Ticket) -> None:
         if group.standing is not None:
             self._ranking.remove((group.standing, group.number, group))
-        if group.waiters:
-            group.standing = self._standing(ticket, len(group.waiters), orphan=group.waiters[-1][0])
+        if group.count:
+            group.standing = self._standing(ticket, group.count, orphan=bool(group.orphans))
             self._ranking.add((group.standing, group.number, group))
         else:
             del self._groups[ticket.account, ticket.priority]

@@ -2,15 +2,15 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
-from prometheus_client.metrics_core import Metric
 
 from gateway.telemetry.families import FAMILIES, Family
 
 Labels = tuple[str, ...]
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _Encoded = dict[str, list[tuple[Labels, float]]]
 
 
@@ -53,22 +53,32 @@ class Samples(defaultdict[Family, defaultdict[Labels, float]]):
                     self[family][labels] = max(self[family][labels], value)
 
     def render(self) -> bytes:
-        """In Prometheus's text format."""
-        return generate_latest(self) + generate_latest(PROCESS_COLLECTOR)
-
-    def collect(self) -> Iterator[Metric]:
+        """In Prometheus's text format. Its client's encoder is too slow for many tenants."""
+        lines = []
         for family in FAMILIES.values():
-            name, values = family.name, self[family]
-            metric = Metric(name.removesuffix("_total"), family.help, family.kind)
-            for labels, value in values.items():
-                named = dict(zip(family.labels, labels, strict=False))
-                if not family.buckets:
-                    metric.add_sample(name, named, value)
-                elif labels[-1] == "sum":
-                    count = 0.0
-                    for index, bound in enumerate([*map(str, map(float, family.buckets)), "+Inf"]):
-                        count += values.get((*labels[:-1], str(index)), 0)
-                        metric.add_sample(f"{name}_bucket", named | {"le": bound}, count)
-                    metric.add_sample(f"{name}_count", named, count)
-                    metric.add_sample(f"{name}_sum", named, value)
-            yield metric
+            lines += [f"# HELP {family.name} {family.help}", f"# TYPE {family.name} {family.kind}"]
+            lines += self._histograms(family) if family.buckets else self._values(family)
+        return "\n".join([*lines, ""]).encode() + generate_latest(PROCESS_COLLECTOR)
+
+    def _values(self, family: Family) -> Iterator[str]:
+        for labels, value in self[family].items():
+            named = f"{{{_named(family, labels)}}}" if labels else ""
+            yield f"{family.name}{named} {float(value)}"
+
+    def _histograms(self, family: Family) -> Iterator[str]:
+        name, values = family.name, self[family]
+        bounds = [(str(i), str(float(bound))) for i, bound in enumerate(family.buckets)]
+        bounds.append((str(len(bounds)), "+Inf"))
+        for (*labels, part), total in values.items():
+            if part == "sum":
+                named, count = _named(family, labels), 0.0
+                for index, bound in bounds:
+                    count += values.get((*labels, index), 0)
+                    yield f'{name}_bucket{{{named},le="{bound}"}} {count}'
+                yield f"{name}_count{{{named}}} {count}"
+                yield f"{name}_sum{{{named}}} {total}"
+
+
+def _named(family: Family, labels: Sequence[str]) -> str:
+    pairs = zip(family.labels, labels, strict=True)
+    return ",".join([f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs])

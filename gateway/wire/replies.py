@@ -166,9 +166,11 @@ class Transcript:
                     self.text = None
             else:
                 self.text = None
-        self._seen.add(choice.index)
         if choice.finish_reason:
             self._finished.add(choice.index)
+        elif choice.index in self._seen:
+            return
+        self._seen.add(choice.index)
         self.whole = len(self._finished) >= max(self._choices, len(self._seen))
 
     def _read_typed(self, data: bytes) -> None:

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+_CR = ord("\r")
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 
 
@@ -14,6 +15,8 @@ class Splitter:
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its closing blank line."""
+        if not self.rest and _is_one_line(data):
+            return [data]
         rest, events, start = self.rest, [], 0
         searched = max(len(rest) - 2, 0)
         rest += data
@@ -32,9 +35,16 @@ class Splitter:
 
 def data_of(event: bytes) -> bytes:
     """An event's data. A comment has none."""
+    if event.startswith(b"data:") and _is_one_line(event):
+        return event[5:].strip()
     return b"\n".join([line[5:] for line in event.splitlines() if line[:5] == b"data:"]).strip()
 
 
 def encode(data: object, name: str | None = None) -> bytes:
     head = f"event: {name}\n".encode() if name else b""
     return b"%sdata: %s\n\n" % (head, msgspec.json.encode(data))
+
+
+def _is_one_line(data: bytes) -> bool:
+    """Whether this is one whole event of one line, as nearly every read is."""
+    return data[data.find(b"\n") :] == b"\n\n" and _CR not in data

@@ -9,6 +9,7 @@ from gateway.policy.account import Account, Priority
 from gateway.policy.estimates import Demand
 from gateway.policy.fair_queue import FairQueue
 from gateway.policy.ticket import Ticket
+from gateway.policy.waiting_room import WaitingRoom
 from lab.bench.cost import Effort
 from lab.bench.figures import Figures, in_turn
 from lab.bench.loads import BATCH, PATIENCE, Calls, Streams
@@ -102,15 +103,18 @@ async def queue_operation(rig: Rig, effort: Effort) -> Figures:
         return made
 
     for waiters in in_turn([1000, 100_000], min(effort.rounds, 3)):
-        queue = FairQueue()
+        queue, room = FairQueue(), WaitingRoom()
         for number in range(waiters):
-            queue.push(ticket(number), 0)
+            queue.push(waiter := ticket(number), 0)
+            room.add(waiter)
         arrivals = [ticket(waiters + number) for number in range(_OPERATIONS)]
         began = process_time()
         for arrival in arrivals:
             queue.push(arrival, 0)
+            room.add(arrival)
             head = queue.head(0)
             assert head is not None
             queue.serve(head[0], 0)
+            room.discard(head[0])
         figures.add(f"{waiters:,}", "both", (process_time() - began) / _OPERATIONS * 1e6)
     return figures

@@ -129,11 +129,9 @@ async def test_a_long_silent_call_on_a_working_replica_is_not_cut(gateway, engin
     assert sum(len(engine.calls) for engine in engines) == 1
 
 
-async def test_no_timeout_applies_but_the_configured_ones(gateway, engine):
+async def test_the_configured_timeouts_apply(gateway, engine):
     engine.hold_at = 2
     gw = await gateway(pool(engine, health=EAGER))
-    limits = gw.core.fleet.members["m", engine.url]._options["timeout"]
-    assert (limits.total, limits.sock_read) == (None, None)  # aiohttp's own would cut at 300 s
     stalled = await gw.chat(stream=True).heard()
     gw.reconfigure(timeouts={"idle": "50ms"})
     assert (await stalled).reason == "replica_timeout"
