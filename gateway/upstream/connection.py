@@ -28,7 +28,6 @@ class Connection(asyncio.Protocol):
         self.complete = True
         self.received = 0
         self.idle_since = 0.0
-        self._parser = HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._parts: list[bytes] = []
         self._unread = 0
@@ -95,6 +94,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._parser = HttpResponseParser(self)  # no sooner: a refused connection is never lost
 
     def data_received(self, data: bytes) -> None:
         self.received += len(data)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
+import socket
 
 import pytest
 
 from gateway.upstream.client import Client, Unreachable
-from gateway.upstream.connection import MAX_HEAD, Broken
+from gateway.upstream.connection import MAX_HEAD, Broken, Connection
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -110,3 +112,21 @@ async def test_a_closed_port_is_unreachable():
         pass
     with pytest.raises(Unreachable):
         await fetch(client)
+
+
+async def test_refused_connections_are_freed_without_the_cycle_collector():
+    def connections():
+        return sum(isinstance(thing, Connection) for thing in gc.get_objects())
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        client = Client(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        gc.disable()
+        try:
+            before = connections()
+            for _ in range(20):
+                with contextlib.suppress(Unreachable):
+                    await fetch(client)
+            assert connections() <= before + 2
+        finally:
+            gc.enable()
