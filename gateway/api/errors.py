@@ -19,7 +19,7 @@ MEANINGS: dict[Reason, tuple[int, str]] = {
     Reason.UPLOAD_TIMEOUT: (408, "The request body took too long to arrive"),
     Reason.BODY_TOO_LARGE: (413, "The request body is too large"),
     Reason.KEY_REUSED: (422, "This Idempotency-Key was used for a different request"),
-    Reason.POISON: (422, "Two replicas crashed while running this request"),
+    Reason.POISON: (422, "Replicas crashed while running this request"),
     Reason.TENANT_CONCURRENCY: (429, "You have too many calls open"),
     Reason.TENANT_QUEUED: (429, "You have too many calls waiting"),
     Reason.REQUESTS_PER_MINUTE: (429, "Your requests for this minute are used up"),

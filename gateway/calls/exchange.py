@@ -35,6 +35,13 @@ class Failure(Exception):
     reason: Reason = Reason.REPLICA_FAILED
     reply: Reply | None = None
     """The replica's own answer, to pass on if there is no better one."""
+    crashed: bool = False
+    """The replica was then found to be gone."""
+
+    @property
+    def broke(self) -> bool:
+        """It is how a crash would look."""
+        return self.landing is Landing.FAILED and self.reason is not Reason.REPLICA_TIMEOUT
 
     @property
     def final(self) -> bool:

@@ -5,7 +5,7 @@ The task belongs to the call and not to any attempt, so it outlives a client tha
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from gateway.calls.call import Call
@@ -14,8 +14,9 @@ from gateway.calls.exchange import Exchange, Failure
 from gateway.calls.gossip import Gossip
 from gateway.calls.places import Places
 from gateway.calls.registry import Registry
+from gateway.calls.suspects import CONDEMNED, Suspects
 from gateway.config.schema import Policy
-from gateway.policy.history import POISON_CRASHES, Miss
+from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.policy.scheduler import Landing, Scheduler
 from gateway.policy.ticket import Flight
@@ -38,6 +39,7 @@ class Executor:
     gossip: Gossip
     places: Places
     tally: Tally
+    suspects: Suspects = field(default_factory=Suspects)
 
     async def run(self, call: Call, policy: Policy) -> None:
         error = None
@@ -96,7 +98,22 @@ class Executor:
             call.waited = flight.sent - ticket.opened
             self.tally.started(call, flight)
         call.flown, call.executions = flight, call.executions + 1
-        failure = await Exchange(call, flight, member, policy, self._bind, self._on_output).run()
+        exchange = Exchange(call, flight, member, policy, self._bind, self._on_output)
+        if call.crashes:
+            self.suspects.watch(flight, continued=call.output.reply is not None)
+        crashed = False
+        try:
+            failure = await exchange.run()
+            await self._land(call, member, failure)
+            if failure and failure.broke and not await member.ready():
+                crashed = failure.crashed = True
+                self._count_crash(call, flight, member)
+        finally:
+            self.suspects.release(flight, crashed=crashed)
+        return failure
+
+    async def _land(self, call: Call, member: Member, failure: Failure | None) -> None:
+        ticket = call.ticket
         if failure is None and (transcript := call.transcript):
             lengths = ticket.account.lengths[ticket.pool]
             lengths.learn(ticket.demand, transcript.prompt_tokens, call.output_tokens)
@@ -104,7 +121,6 @@ class Executor:
             failure.landing = Landing.UNREACHABLE  # it is starting or stopping, not busy
         self.dispatcher.land(call, failure.landing if failure else Landing.DONE)
         self.dispatcher.settle()
-        return failure
 
     def _on_output(self, call: Call, tokens: int) -> None:
         if tokens and call.flight is not None:
@@ -127,10 +143,6 @@ class Executor:
             return False
         if failure.landing is Landing.UNREACHABLE:
             return True  # nothing ran, so nothing is repeated
-        hung = failure.reason is Reason.REPLICA_TIMEOUT
-        lost = not hung and failure.landing is Landing.FAILED and not await member.ready()
-        if lost:
-            self._count_crash(call)
         if call.output.reply is not None and not self._pin_to_continue(call, member):
             return False
         if failures >= ticket.account.settings.retries.failovers:
@@ -140,7 +152,8 @@ class Executor:
         ):
             return False
         # Work that went down with its replica adds no load when it is run again.
-        return lost or (hung and member.hung) or await self._spend_budget(call)
+        hung = failure.reason is Reason.REPLICA_TIMEOUT and member.hung
+        return failure.crashed or hung or await self._spend_budget(call)
 
     def _pin_to_continue(self, call: Call, member: Member) -> bool:
         request, transcript = call.request, call.transcript
@@ -149,11 +162,12 @@ class Executor:
         call.ticket.pinned, call.model = self.fleet.twins(member), member.model
         return bool(call.ticket.pinned)
 
-    def _count_crash(self, call: Call) -> None:
-        call.crashes += 1
+    def _count_crash(self, call: Call, flight: Flight, member: Member) -> None:
+        guilty = call.crashes and self.suspects.to_blame(flight, member.pool.router)
+        call.crashes = CONDEMNED if guilty else call.crashes + 1
         miss = Miss(call.attempts, monotonic(), None, call.crashes)
         self.gossip.missed(call.request.caller.fingerprint, miss)
-        if call.crashes >= POISON_CRASHES:
+        if call.crashes >= CONDEMNED:
             raise Refused.because(Reason.POISON)
 
     async def _spend_budget(self, call: Call) -> bool:

@@ -17,8 +17,9 @@ from gateway.calls.execution import Executor
 from gateway.calls.following import Following
 from gateway.calls.keeper import Keeper
 from gateway.calls.output import Output, Reader
+from gateway.calls.suspects import CONDEMNED
 from gateway.config.schema import Policy
-from gateway.policy.history import POISON_CRASHES, Miss
+from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.policy.scheduler import Retry
 from gateway.policy.ticket import Patience, Ticket
@@ -76,7 +77,7 @@ class Switchboard:
         if not self.accepting:
             raise Refused(Refusal(Reason.SHUTTING_DOWN, retry_after=0.5))
         miss = self._gossip.history.get(caller.fingerprint, now)
-        if miss and miss.crashes >= POISON_CRASHES:
+        if miss and miss.crashes >= CONDEMNED:
             raise Refused.because(Reason.POISON)
         number = self._number(caller)
         retry = Retry.NO

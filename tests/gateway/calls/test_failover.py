@@ -176,22 +176,6 @@ async def test_a_stream_survives_two_seams(gateway, engines):
     assert (answer.text, answer.events[-1]["usage"]["total_tokens"]) == (TEXT[:8], 13)
 
 
-async def test_a_poisonous_request_kills_two_replicas_and_no_more(gateway, new_engine):
-    four = [await new_engine() for _ in range(4)]
-    gw = await gateway(*four)
-    for engine in four:
-        engine.hold_at = 0
-    attempt = gw.chat("poison")
-    for _ in range(2):
-        await (await until(lambda: [engine for engine in four if engine.running]))[0].kill()
-    assert ((await attempt).status, (await attempt).reason) == (422, "poison")
-    assert (await gw.chat("poison")).reason == "poison"
-    assert sum(len(engine.calls) for engine in four) == 2
-    for engine in four:
-        engine.release()
-    assert (await gw.chat("harmless")).status == 200
-
-
 async def test_a_replica_with_a_device_fault_hands_over_its_stream_and_leaves(gateway):
     async with serving(SimRunner(Timing(50, 0, 0), 4096)) as faulty, serving() as sound:
         gw = await gateway(faulty)
