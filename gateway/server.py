@@ -25,7 +25,9 @@ from gateway.workers import Siblings
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-KEEP_ALIVE = 620.0  # longer than load balancers keep theirs, so that they are the ones to close
+KEEP_ALIVE = 620.0
+"""For a connection's next request, the first included, to have sent all its headers. It is longer
+than load balancers keep idle connections, so that they are the ones to close."""
 
 
 class Sockets(NamedTuple):
@@ -36,6 +38,8 @@ class Sockets(NamedTuple):
 def bind(policy: Policy, count: int = 1) -> list[Sockets]:
     """Listening sockets for so many workers, among which the kernel spreads connections."""
     both = [_listen(address, count) for address in (policy.listen, policy.admin.listen)]
+    for listener in both[0] + both[1]:
+        _give_up_on_deaf_peers(listener)
     return [Sockets(*pair) for pair in zip(*both, strict=True)]
 
 
@@ -52,6 +56,12 @@ def _listen(address: str, count: int) -> list[socket.socket]:
         place = alone.getsockname()[:2]
     options = {"family": family, "backlog": BACKLOG, "reuse_port": True}
     return [socket.create_server(place, **options) for _ in range(count)]  # type: ignore[arg-type]
+
+
+def _give_up_on_deaf_peers(listener: socket.socket) -> None:
+    """Closing a connection waits for its last bytes to be taken, which a client may never do."""
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux; connections inherit it
+        listener.setsockopt(socket.IPPROTO_TCP, option, round(KEEP_ALIVE * 1000))
 
 
 class Server:

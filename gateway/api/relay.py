@@ -15,6 +15,8 @@ from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.wire.endpoints import Api
 from gateway.wire.headers import Headers
 
+AT_ONCE = 48 * 1024  # a body that cannot fill a transport, so that sending it never waits
+
 
 async def relay(
     request: web.BaseRequest,
@@ -26,7 +28,7 @@ async def relay(
 ) -> tuple[web.StreamResponse, Refusal | None]:
     """The response, and what broke it, if anything. A client gets `patience` seconds to read on."""
     headers = [*reply.headers, ("Idempotent-Replayed", "true")] if line.joined else reply.headers
-    if reply.body is not None and len(reply.body) <= AHEAD:
+    if reply.body is not None and len(reply.body) <= AT_ONCE:
         return web.Response(status=reply.status, headers=headers, body=reply.body), None
     response = web.StreamResponse(status=reply.status, headers=[*headers, *ours])
     if reply.body is None:

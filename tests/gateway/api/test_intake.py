@@ -9,6 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from gateway import server
 from tests.gateway.harness import CHAT, chat, pool, tenants
 from tests.gateway.waiting import until
 
@@ -183,6 +184,23 @@ async def test_a_slow_upload_times_out(gateway, engine):
     gw = await gateway(engine, timeouts={"upload": "50ms"})
     answer = await gw.post(CHAT, stalls_after(10))
     assert (answer.status, answer.reason) == (408, "upload_timeout")
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"])
+@pytest.mark.parametrize("drip", [b"", b"a"])
+async def test_a_connection_that_never_finishes_its_headers_is_closed(
+    gateway, engine, monkeypatch, before, drip
+):
+    monkeypatch.setattr(server, "KEEP_ALIVE", 0.1)
+    gw = await gateway(engine)
+    reader, writer = await asyncio.open_connection("127.0.0.1", gw.port)
+    writer.write(before + (drip and b"GET /health HTTP/1.1\r\nHost: "))
+    closed = asyncio.create_task(reader.read())
+    while not closed.done():
+        writer.write(drip)
+        await asyncio.wait([closed], timeout=0.02)
+    writer.close()
+    assert closed.exception() or b" 400 " not in closed.result()
 
 
 async def test_unfinished_uploads_share_one_bound(gateway, engine):
