@@ -42,6 +42,11 @@ class Rate:
         self.amount = self.amount * keep + amount
         self.seconds = self.seconds * keep + seconds
 
+    def fade(self, keep: float) -> None:
+        """Trust what has been measured less, without changing it."""
+        self.amount *= keep
+        self.seconds *= keep
+
     def value(self, pending: float = 0.0) -> float:
         """The rate, given `pending` more busy seconds in which nothing has happened yet."""
         return self.amount / max(self.seconds + pending, 1e-6)

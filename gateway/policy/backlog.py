@@ -11,6 +11,7 @@ from gateway.policy.averages import Rate
 from gateway.policy.ticket import Flight
 
 CALL_TOKENS = 64  # what a call weighs beyond its prompt, so that tiny prompts are not free
+OVERDUE = 4  # times as long as its prompt should take, after which a silent stream is past it
 FIRST_GUESS_RATE = 10_000.0  # tokens a second; it weighs as much as 0.1 s of measurement
 
 
@@ -87,6 +88,14 @@ class Backlog:
             if flight is not started[-1] or not flight.ticket.demand.streamed:
                 flight.prefilled = self._prefill_ends = now + self.prefill_guess(flight)
                 self.clear(flight, now)
+            elif not waiting and self._silent(flight, 2 * settle, now):
+                flight.prefilled = now
+                self.discard(flight)
+
+    def _silent(self, flight: Flight, margin: float, now: float) -> bool:
+        """Whether it has run so long that it must be holding output back, as for a tool call."""
+        expected = _weight(flight) / self._rate.value()
+        return len(self._flights) == 1 and now - self._since > OVERDUE * expected + margin
 
 
 def _weight(flight: Flight) -> int:

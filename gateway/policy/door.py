@@ -24,6 +24,7 @@ class Door:
 
     def configure(self, queue: Queue) -> None:
         self._queue, self.room.places = queue, queue.max_requests
+        self.room.rerank()
 
     def open(self, ticket: Ticket, now: float, *, budgeted: bool) -> Claim | None:
         """Take from the tenant's limits, or name the one that binds."""

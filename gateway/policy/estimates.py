@@ -43,10 +43,12 @@ class Lengths:
         return self._tokens.count > 0
 
     def prompt(self, demand: Demand) -> int:
-        ratio = FIRST_GUESS_CHARS_PER_TOKEN
+        text = demand.chars / FIRST_GUESS_CHARS_PER_TOKEN
         if self.calibrated:
-            ratio = self._chars.mean / self._tokens.mean
-        return round(demand.chars / ratio) + demand.media * MEDIA_TOKENS + demand.token_ids
+            # Tiny prompts are mostly chat template. More text adds at most a token a character.
+            usual = self._tokens.mean
+            text = min(demand.chars * usual / self._chars.mean, usual + demand.chars)
+        return round(text) + demand.media * MEDIA_TOKENS + demand.token_ids
 
     def output(self, demand: Demand) -> int:
         typical = self._output.mean if self._recent else FIRST_GUESS_OUTPUT

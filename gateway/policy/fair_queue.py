@@ -21,6 +21,7 @@ from gateway.policy.ticket import Ticket
 
 CREDIT = 16  # calls' worth of its share that a tenant can be owed
 WANTING = 10.0  # seconds after a call of its was turned away for which a tenant is not idle
+FADE = 30.0  # seconds without waiters, over which a drain rate stops being evidence
 
 Entry = tuple[float, int, Ticket]
 
@@ -57,8 +58,14 @@ class Class:
         self._seen = 0.0
 
     def observe(self, now: float, *, serving: bool = True) -> None:
-        self._busy += (now - self._seen) * (serving and self.calls > 0)
-        self._seen = now
+        elapsed, self._seen = max(now - self._seen, 0.0), now
+        if not self.calls:
+            keep = math.exp(-elapsed / FADE)
+            self._busy *= keep
+            self._call_rate.fade(keep)
+            self._token_rate.fade(keep)
+        elif serving:
+            self._busy += elapsed
 
     def served(self, ticket: Ticket) -> None:
         if self._busy or self.calls:
@@ -187,6 +194,15 @@ class FairQueue:
         """Time in which no replica was usable says nothing about the drain rate."""
         for group in self.classes:
             group.observe(now, serving=False)
+
+    def reweigh(self) -> None:
+        """Take on new weights and reserves, for tenants that have calls waiting."""
+        for group in self.classes:
+            for _, _, lane in list(group.turns):
+                self._deactivate(group, lane)
+                lane.weight = lane.account.settings.weight
+                lane.reserved_at = max(lane.reserved_at, self._served)
+                self._activate(group, lane)
 
     def forget(self, account: Account) -> None:
         for group in self.classes:

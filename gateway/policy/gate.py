@@ -23,6 +23,9 @@ HORIZONS_PER_TTFT = 10  # or less, if a first-token objective is tight
 SMALL = 4  # a call this many times smaller than another is hardly in its way
 EMPTY = 0.05  # of KV
 STARVED = 1.0  # seconds without room, after which traffic that bypasses the gateway must share
+FOREIGN_PER_OURS = 3  # and then the gateway has a quarter of the calls
+CACHED_STRETCH = 2  # further horizons that it is worth queueing where the whole prompt is cached
+SEATS_BELOW_A_BETTER_CLASS = 0.9  # the share of them that a lower class may fill
 PREFILL_SPEEDUP = 32  # roughly how many prompt tokens take as long as one output token
 
 
@@ -61,7 +64,9 @@ class Gate:
         self._ended = 0  # since the last scrape
         self._asked = 0.0
         self._scrape_interval = Average(4)
-        self._generated = (0.0, 0.0)  # the engine's counter when it last moved, and that time
+        self._generated = 0.0  # the engine's token counter
+        self._counted_at = 0.0  # when that last moved
+        self._timed_from = 0.0  # the same, or later if fewer than two calls have been running
         self._quickest_start = math.inf
         self._closed_since = math.inf
 
@@ -71,6 +76,7 @@ class Gate:
 
     @property
     def blind(self) -> bool:
+        """Whether the engine fails to say how many calls it has waiting."""
         return self.load.waiting is None
 
     @property
@@ -79,15 +85,15 @@ class Gate:
         if self.blind:
             return max(self.least_horizon, 2 * self._quickest_start)
         # A stream tells of its start itself. Any other call's shows only in a scrape.
-        news = (
-            min(self._quickest_start, HORIZON / 2) if self._streams else self._scrape_interval.mean
-        )
+        news = self._scrape_interval.mean
+        if self._streams:
+            news = min(self._quickest_start, HORIZON / 2)
         return max(self.least_horizon, 2.5 * self.pace.seconds, 2 * news)
 
     @property
     def paced(self) -> bool:
         """Whether the time per token is being measured as it happens."""
-        counted = self.load.generated is not None and (self.load.running or 0) > 1
+        counted = self.load.generated is not None and bool(self.load.running)
         return self._streams > 0 or counted
 
     def plan(self, ticket: Ticket, replica: str, now: float) -> Flight:
@@ -102,41 +108,45 @@ class Gate:
 
     def shortage(self, flight: Flight, headroom: float, now: float) -> Shortage | None:
         """What the replica lacks, if it must keep room for a better call of `headroom` tokens."""
-        # A KV figure from before its last call ended says little about an empty replica.
-        idle = not self.calls and (self.load.kv_usage or 0) < (
-            self.memory.ceiling if self._ended else EMPTY
-        )
-        shortage = None if idle else self._shortage(flight, headroom, now)
+        shortage = None if self._idle() else self._shortage(flight, headroom, now)
         if shortage is None:
             self._closed_since = math.inf
             return None
         self._closed_since = min(self._closed_since, now)
-        starved = 3 * (len(self.flights) + self.elsewhere.flights) <= self.foreign
-        return None if starved and now - self._closed_since >= STARVED else shortage
+        crowded_out = FOREIGN_PER_OURS * (self.calls - self.foreign) <= self.foreign
+        return None if crowded_out and now - self._closed_since >= STARVED else shortage
+
+    def _idle(self) -> bool:
+        # A KV figure from before its last call ended says little about an empty replica.
+        empty = self.memory.ceiling if self._ended else EMPTY
+        return not self.calls and (self.load.kv_usage or 0) < empty
 
     def _shortage(self, flight: Flight, headroom: float, now: float) -> Shortage | None:
         ticket, horizon = flight.ticket, self.horizon
-        # It is worth queueing a little longer in an engine that has the prompt cached.
-        stretch = 3 - 2 * flight.fresh / ticket.prompt if ticket.prompt else 1
-        if self.backlog and (seconds := self.backlog.seconds(now)) > horizon * stretch:
+        cached = 1 - flight.fresh / ticket.prompt if ticket.prompt else 0
+        allowed = horizon * (1 + CACHED_STRETCH * cached)
+        if self.backlog and (seconds := self.backlog.seconds(now)) > allowed:
             return Shortage("prefill_backlog_seconds", seconds)
         if self.pace.seconds > self.pace.target(ticket.account.settings.slo.tpot) and self.paced:
             return Shortage("seconds_per_token", self.pace.seconds)
         seats = self._slots.limit(horizon, now)
         if self._judged_by_latency(ticket):
             seats = min(seats, self._latency.limit(now))
-        if self.calls + 0.5 > seats * (0.9 if headroom else 1):
+        usable = seats * SEATS_BELOW_A_BETTER_CLASS if headroom else seats
+        if self.calls + 0.5 > usable:  # to the nearest seat
             return Shortage("learned_concurrency", seats)
         need = self.memory.prompt(flight) + ticket.output
         kv = self.memory.projected(need + min(headroom, SMALL * need) + self.elsewhere.unreported)
         return Shortage("kv_projected", kv, of_size=True) if kv > self.memory.ceiling else None
 
     def _judged_by_latency(self, ticket: Ticket) -> bool:
+        """Whether nothing but finished calls can show that the engine is falling behind."""
         if ticket.demand.streamed:
             return self.blind and self._quickest_start == math.inf
         return self.blind or (self.load.generated is None and self.pace.target() < math.inf)
 
     def depart(self, flight: Flight, now: float) -> None:
+        """A planned flight is being sent."""
         ticket = flight.ticket
         if not self.flights:
             self._latency.woke(now)
@@ -162,19 +172,22 @@ class Gate:
                 self._quickest_start = now - flight.sent
         else:
             steps = tokens / flight.ticket.demand.choices
-            self.pace.add((now - flight.last_token) / steps, steps, self._streams)
+            seconds, alone = (now - flight.last_token) / steps, len(self.flights) == 1
+            self.pace.add(seconds, steps, self._streams, alone=alone)
         flight.last_token = now
         flight.tokens += tokens
 
     def finished(self, flight: Flight, output: int, now: float) -> None:
         """A flight has ended well, and is about to be removed."""
         self.backlog.clear(flight, now)
-        if flight.first_token is not None:
+        self._slots.accepted(flight.company + 1 + self.elsewhere.flights)
+        if flight.first_token is not None:  # a stream has been timed token by token
             return
         steps = max(output / flight.ticket.demand.choices, 1)
         among = (flight.company + 1 + len(self.flights)) / 2
-        if not self.paced:
-            self.pace.add((now - (flight.started or flight.sent)) / steps, 1, among)
+        if not self.paced and steps > 1:  # a single step, as of an embedding, is all prefill
+            seconds = (now - (flight.started or flight.sent)) / steps
+            self.pace.add(seconds, 1, among, alone=among <= 1)
         slowness = max(now - flight.sent, 1e-6) / (steps + flight.fresh / PREFILL_SPEEDUP)
         self._latency.finished(slowness, among, self.pace.target(), now, blind=self.blind)
         if self.blind:
@@ -222,9 +235,21 @@ class Gate:
 
     def _time_steps(self, load: Load, asked: float) -> None:
         """With no stream to time, the engine's token counter gives the time per token."""
-        (count, since), running = self._generated, min(load.running or 0, self.load.running or 0)
-        if load.generated is None or (load.generated == count and running > 1):
+        if load.generated is None:
             return
-        if (tokens := load.generated - count) > 0 and running > 1 and not self._streams:
-            self.pace.add((asked - since) * running / tokens, tokens, running)
-        self._generated = (load.generated, asked)
+        tokens, self._generated = load.generated - self._generated, load.generated
+        running = min(load.running or 0, self.load.running or 0)
+        if tokens > 0 and not self._streams:
+            if running > 1:
+                seconds = (asked - self._timed_from) * running / tokens
+                self.pace.add(seconds, tokens, running, alone=False)
+            elif running and self._decoding_alone():
+                self.pace.add((asked - self._counted_at) / tokens, tokens, 1, alone=True)
+        if tokens:
+            self._counted_at = asked
+        if tokens or running <= 1:
+            self._timed_from = asked
+
+    def _decoding_alone(self) -> bool:
+        """Whether there is one flight, whose prompt was done when the counter last moved."""
+        return len(self.flights) == 1 and next(iter(self.flights)).sent < self._counted_at

@@ -17,7 +17,7 @@ class Pace:
         self.seconds = 0.0
         """Per token, lately. 0 until it has been measured."""
         self.best = math.inf
-        """The best that it has been since a call last ran alone."""
+        """That of a call which runs alone, or the best that it has been since."""
         self._idle_known = False
         self._objectives: Counter[float] = Counter()
 
@@ -29,14 +29,19 @@ class Pace:
         if objective and (users := self._objectives.pop(objective)) > 1:
             self._objectives[objective] = users - 1
 
-    def add(self, seconds: float, tokens: float, streams: float) -> None:
-        """`tokens` took `seconds` each, with so many `streams` taking turns."""
-        weight = tokens / (STEPS * streams)
-        self.seconds += (seconds - self.seconds) * (weight if self.seconds and weight < 1 else 1)
-        if streams <= 1:
-            self.best, self._idle_known = self.seconds, True
-        elif self.seconds < self.best:
-            self.best = self.seconds
+    def add(self, seconds: float, tokens: float, streams: float, *, alone: bool) -> None:
+        """`tokens` took `seconds` each, with so many `streams` taking turns.
+
+        A stream is not `alone` while another call's prompt is being computed beside it.
+        """
+        weight = min(tokens / (STEPS * streams), 1)
+        self.seconds += (seconds - self.seconds) * (weight if self.seconds else 1)
+        if not alone:
+            self.best = min(self.best, self.seconds)
+        elif self._idle_known:
+            self.best += (seconds - self.best) * weight
+        else:
+            self.best, self._idle_known = seconds, True
 
     def target(self, objective: float | None = None) -> float:
         """What to stay under. An objective that an idle replica misses too throttles nobody."""

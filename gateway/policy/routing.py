@@ -2,7 +2,7 @@
 
 Among those with room, the one with the least (calls on it) x (tokens that it would compute). A
 cached prefix thus attracts a call, but only until its replica has a few times the load of another.
-Only a handful of replicas are compared, so the cost does not grow with the pool.
+The search ends at a handful of replicas with room, so only a full pool is gone through entirely.
 """
 
 import math

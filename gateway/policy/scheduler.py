@@ -58,18 +58,19 @@ class Scheduler:
 
     def configure(self, policy: Policy) -> None:
         """Take on a policy. Queue places, quotas and all that was learned carry over."""
-        self.door.configure(policy.queue)
         self.observing = policy.mode == "observe"
         gone, self.accounts = self.accounts, {}
         for name, tenant in policy.effective.items():
             self.accounts[name] = gone.pop(name) if name in gone else Account(name, tenant)
             self.accounts[name].settings = tenant
+        self.door.configure(policy.queue)
         for name, settings in policy.pools.items():
             if name not in self.pools:
                 self.pools[name] = Pool(name, settings, self.ledger, self._rng)
-            self.pools[name].settings = settings
-            self.pools[name].router.max_concurrency = settings.max_concurrency
-            self.pools[name].router.observing = self.observing
+            pool = self.pools[name]
+            pool.settings = settings
+            pool.router.max_concurrency = settings.max_concurrency
+            pool.router.observing = self.observing
         objectives = [
             t.slo.ttft / HORIZONS_PER_TTFT for t in policy.effective.values() if t.slo.ttft
         ]
@@ -79,6 +80,7 @@ class Scheduler:
                 replica.gate.least_horizon = self._horizon
             for account in gone.values():
                 pool.queue.forget(account)
+            pool.queue.reweigh()
 
     @property
     def waiting(self) -> int:
@@ -122,6 +124,7 @@ class Scheduler:
         self.pump(pool, now)
 
     def _admit(self, ticket: Ticket, patience: Patience, now: float) -> Refusal | None:
+        """Start a call, or else queue it, or else send it to the fallback, or else refuse it."""
         pool = self.pools[ticket.pool]
         choice = pool.room_now(ticket, now)
         pool.time(ticket, patience, now)
@@ -130,25 +133,22 @@ class Scheduler:
             return None
         pool.shortage = ticket.held_by = choice
         self._enqueue(ticket, now)
-        self.pump(pool, now)
-        if not ticket.waiting:
-            return None
-        if (
-            ticket.may_fall_back
-            and outlook.at_risk(pool, ticket, now)
-            and self.fall_back(ticket, now)
-        ):
-            return None
-        if wait := outlook.hopeless(pool, ticket, now):
-            refusal = self.refusal(ticket, Reason.DEADLINE, f"expected wait {wait:.2f}s, {choice}")
-        elif bound := self.door.seat(ticket, now):
-            refusal = self.beyond(ticket, bound, now)
-        else:
-            return None
-        if self.fall_back(ticket, now):
+        self.pump(pool, now)  # it may outrank those that wait, or fit where they do not
+        if ticket.may_fall_back and outlook.at_risk(pool, ticket, now):
+            self.fall_back(ticket, now)
+        refusal = self._seat(ticket, now) if ticket.waiting else None
+        if refusal is None or self.fall_back(ticket, now):
             return None
         self._dequeue(ticket, now)
         return refusal
+
+    def _seat(self, ticket: Ticket, now: float) -> Refusal | None:
+        """Give a newcomer a place in the queue, unless there is none or it would wait in vain."""
+        if wait := outlook.hopeless(self.pools[ticket.pool], ticket, now):
+            detail = f"expected wait {wait:.2f}s, {ticket.held_by}"
+            return self.refusal(ticket, Reason.DEADLINE, detail)
+        bound = self.door.seat(ticket, now)
+        return self.beyond(ticket, bound, now) if bound else None
 
     def pump(self, pool: Pool, now: float, changed: Replica | None = None) -> None:
         """Start as many waiting calls as there is room for."""
@@ -157,6 +157,7 @@ class Scheduler:
             self.start(flight, now)
 
     def start(self, flight: Flight, now: float) -> None:
+        """Count a flight against its replica, and tell the caller to send it."""
         ticket, pool = flight.ticket, self.pools[flight.ticket.pool]
         self._dequeue(ticket, now)
         replica = pool.router.chosen(flight)
@@ -170,6 +171,7 @@ class Scheduler:
         self.decisions.append((ticket, flight))
 
     def output(self, flight: Flight, tokens: int, now: float) -> None:
+        """A stream has produced `tokens` more. Its first ends a prefill, which makes room."""
         pool, replica = self.where(flight)
         first = flight.first_token is None
         replica.gate.output(flight, tokens, now)
@@ -180,6 +182,7 @@ class Scheduler:
             self.pump(pool, now, replica)
 
     def land(self, flight: Flight, landing: Landing, output: int, now: float) -> None:
+        """Learn from how a flight ended, and give its room to the next call."""
         pool, replica = self.where(flight)
         if landing is Landing.DONE:
             replica.gate.finished(flight, output, now)
@@ -219,6 +222,7 @@ class Scheduler:
         self.pools[ticket.pool].leave(ticket, now)
 
     def adopt(self, ticket: Ticket, patience: Patience, now: float) -> None:
+        """Another attempt is listening. A waiting call is timed anew by it."""
         self._set_orphan(ticket, False)
         if ticket.waiting:
             pool = self.pools[ticket.pool]

@@ -4,6 +4,7 @@ import math
 
 from gateway.policy.averages import Average, Rate
 
+LONGEST_PAUSE = 30.0  # seconds between tests of a cap, which a restart may have raised
 FIRST_LIMIT = 8
 DOUBLING = 0.15  # seconds; hundreds of calls are let in within the first second
 FORGET = 60.0  # seconds after which an idle replica starts afresh
@@ -31,19 +32,26 @@ class Slots:
         """In an engine that queues, a call may stand ready for each slot that is about to free."""
         if self._count == math.inf:
             return math.inf
-        ready = math.floor(horizon * self._endings.value(now - self._last_ending)) * self._queues
+        ready = 0
+        if self._queues and horizon < math.inf:
+            ready = math.floor(horizon * self._endings.value(now - self._last_ending))
         return self._count + max(ready, now >= self._test_at)
 
     def full_at(self, calls: float, now: float, *, queues: bool) -> None:
         if self._count == math.inf:
             self._pause, self._endings, self._last_ending = 1.0, Rate(), now
         elif now >= self._test_at:
-            self._pause = min(self._pause * 2, 600.0)
+            self._pause = min(self._pause * 2, LONGEST_PAUSE)
         self._count, self._queues, self._test_at = max(calls, 1), queues, now + self._pause
 
     def ran(self, calls: float) -> None:
         if calls > self._count:
             self._count = math.inf
+
+    def accepted(self, calls: float) -> None:
+        """An engine that refuses rather than queues has run whatever it did not refuse."""
+        if not self._queues:
+            self.ran(calls)
 
     def ended(self, now: float) -> None:
         if self._count < math.inf:
@@ -57,6 +65,7 @@ class LatencyLimit:
     Time per token grows no faster than concurrency. So a call that took twice its target among `n`
     others suggests `n / 2`, and following such suggestions converges (compare Netflix's gradient
     limiter). Until a call has come back too slow, the limit simply doubles as time passes.
+    If fewer calls are no faster, it sinks until one runs alone, which shows what is usual now.
     """
 
     def __init__(self) -> None:
@@ -90,10 +99,11 @@ class LatencyLimit:
         tolerable = mean * max(TOLERANCE_ALONE / among**0.25, TOLERANCE_IN_A_CROWD)
         self._usual = tolerable if among <= 1 else min(self._usual, tolerable)
         target = min(objective, self._usual if blind else math.inf)
-        suggested = max(among * target / mean, 2.0)
+        suggested = among * target / mean
         if mean > target:
             limit = min(self._limit or math.inf, among)
-            self._limit = max(limit + min(suggested - limit, 0) / max(limit / 2, 1), 2.0)
+            excess = max(limit - math.floor(suggested), 0)
+            self._limit = max(limit - excess / max(limit / 2, 1), 1.0)
             self._too_slow_at = now
         elif self._limit is None:
             self._ramp = (now, max(2 * among, FIRST_LIMIT))

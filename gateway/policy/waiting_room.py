@@ -69,6 +69,11 @@ class WaitingRoom:
             waiters.remove(ticket)
             self._rank(group, ticket)
 
+    def rerank(self) -> None:
+        """Take on new weights and reserves."""
+        for group in list(self._groups.values()):
+            self._rank(group, group.worst())
+
     def worst(self) -> tuple[Standing, Ticket] | None:
         if not self._ranking:
             return None
