@@ -22,6 +22,8 @@ class Backlog:
         self._since = 0.0  # the last clearance, or the end of the last idle spell
         self._prefill_ends = 0.0  # of the last flight that was cleared as soon as it started
         self.tokens = 0
+        self.cleared = 0
+        """Calls, so far."""
 
     def __len__(self) -> int:
         return len(self._flights)
@@ -64,6 +66,7 @@ class Backlog:
     def clear(self, flight: Flight, now: float) -> None:
         if flight in self._flights:
             self.discard(flight)
+            self.cleared += 1
             self._rate.add(_weight(flight), now - self._since)
             self._since = now
 

@@ -22,6 +22,7 @@ HORIZON = 0.1  # seconds of prefill kept in the engine, unless its steps or scra
 HORIZONS_PER_TTFT = 10  # or less, if a first-token objective is tight
 SMALL = 4  # a call this many times smaller than another is hardly in its way
 EMPTY = 0.05  # of KV
+FIRST_CALLS = 4
 STARVED = 1.0  # seconds without room, after which traffic that bypasses the gateway must share
 FOREIGN_PER_OURS = 3  # and then the gateway has a quarter of the calls
 CACHED_STRETCH = 2  # further horizons that it is worth queueing where the whole prompt is cached
@@ -127,6 +128,10 @@ class Gate:
         allowed = horizon * (1 + CACHED_STRETCH * cached)
         if self.backlog and (seconds := self.backlog.seconds(now)) > allowed:
             return Shortage("prefill_backlog_seconds", seconds)
+        # An engine that counts calls and not KV has few slots, maybe: a cold start feels its way.
+        slotted = self.load.kv_usage is None and not self.blind
+        if slotted and len(self.backlog) >= (most := max(FIRST_CALLS, self.backlog.cleared)):
+            return Shortage("unstarted_calls", most)
         if self.pace.seconds > self.pace.target(ticket.account.settings.slo.tpot) and self.paced:
             return Shortage("seconds_per_token", self.pace.seconds)
         seats = self._slots.limit(horizon, now)

@@ -226,3 +226,9 @@ def test_pressure_and_desired_replicas_follow_refused_demand():
     assert max(pressures[:8]) < 0.8
     assert median(pressures[12:]) > 1
     assert world.pool.sizing.desired() == 3  # twice the capacity of one, and room to spare
+
+
+def test_a_cold_burst_does_not_land_in_the_queue_of_an_engine_with_two_slots():
+    world = World(None, [{"seqs": 2, "reports": "queue"}])
+    world.run([Job(0.1, 10, 100) for _ in range(16)])
+    assert world.engines["http://r0"].most_waiting <= 4
