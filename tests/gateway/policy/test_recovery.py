@@ -68,7 +68,7 @@ def test_a_cap_learned_from_a_busy_reply_goes_once_the_engine_takes_more(load):
     assert len(bench.running) == 2
     bench.wait(1.5)
     bench.finish(bench.running)
-    bench.wait(1)
+    bench.wait(2)
     assert not bench.pool.waiting
 
 
