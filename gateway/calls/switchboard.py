@@ -38,7 +38,6 @@ class Switchboard:
         self._scheduler = executor.scheduler
         self._dispatcher = executor.dispatcher
         self._gossip = executor.gossip
-        self._tally = executor.tally
         self._keeper = keeper
         self._numbers = itertools.count()
         self._live: Counter[str] = Counter()  # lines, by fingerprint
@@ -49,12 +48,14 @@ class Switchboard:
             line = self.join(caller) or await self.following.find(caller, self.policy.limits)
             if line := line or self.join(caller):  # a twin may have opened it meanwhile
                 return line
+        miss = self._gossip.history.get(caller.fingerprint, monotonic())
+        number = self._number(caller, miss)
         try:
-            return self._open(attempt)
+            return self._open(attempt, number, miss)
         except Refused as refused:
             self._keeper.unclaim(caller)
             if refused.refusal.reason is not Reason.POISON:
-                self._note_miss(caller, self._number(caller), refused.refusal)
+                self._note_miss(caller, number, refused.refusal)
             raise
 
     def join(self, caller: Caller) -> Line | None:
@@ -72,14 +73,12 @@ class Switchboard:
             self._dispatcher.settle()
         return self._line(call, caller, how)
 
-    def _open(self, attempt: Attempt) -> Line:
+    def _open(self, attempt: Attempt, number: int, miss: Miss | None) -> Line:
         caller, account, now = attempt.caller, attempt.account, monotonic()
         if not self.accepting:
             raise Refused(Refusal(Reason.SHUTTING_DOWN, retry_after=0.5))
-        miss = self._gossip.history.get(caller.fingerprint, now)
         if miss and miss.crashes >= CONDEMNED:
             raise Refused.because(Reason.POISON)
-        number = self._number(caller)
         retry = Retry.NO
         if number > 1:
             account.habits.returned(number)
@@ -110,9 +109,8 @@ class Switchboard:
         self._keeper.opened(call)
         return line
 
-    def _number(self, caller: Caller) -> int:
+    def _number(self, caller: Caller, miss: Miss | None) -> int:
         """Which attempt this is. While its twin is being answered, a prompt is just popular."""
-        miss = self._gossip.history.get(caller.fingerprint, monotonic())
         known = miss.number if miss and caller.fingerprint not in self._live else 0
         return max(caller.retries or 0, known) + 1
 
