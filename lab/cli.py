@@ -10,6 +10,6 @@ def main() -> None:
         raise SystemExit(
             f"tidegate-lab needs {missing[0]}: install the extra with `pip install 'tidegate[lab]'`"
         )
-    from lab.commands import app
+    from lab.commands import dispatch
 
-    app(prog_name="tidegate-lab")
+    dispatch()

@@ -6,19 +6,21 @@ import shlex
 import socket
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Annotated
 
 import yaml
-from rich.console import Console
+from typer import Option
 
 from lab.errors import LabError
 from lab.fleet.gateways import Gateway, Policy, start_redis
 from lab.fleet.processes import HOST, Processes
 from lab.fleet.replicas import start_replicas
+from lab.terminal import plain_console, until_stopped
 
 _STOP_PATIENCE = 5  # seconds for calls in flight after Ctrl-C
 
 
-def demo_policy() -> Policy:
+def _demo_policy() -> Policy:
     """config/lab.yaml, which a wheel carries inside this package."""
     package = Path(__file__).parent
     places = (package / "lab.yaml", package.parent / "config" / "lab.yaml")
@@ -35,15 +37,21 @@ def _claim(port: int | None, listen: str, option: str) -> int:
     return port
 
 
-async def up(
-    console: Console,
-    model: str,
-    replicas: int | None,
-    gateways: int,
-    port: int | None,
-    admin_port: int | None,
+def up(
+    model: Annotated[str, Option(help="tinygpt, sim, a Hugging Face id or a folder.")] = "tinygpt",
+    replicas: Annotated[int | None, Option(min=1, max=64, help="Default: 3.")] = None,
+    gateways: Annotated[int, Option(min=1, max=16, help="Above 1 needs redis-server.")] = 1,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Default: 8080.")] = None,
+    admin_port: Annotated[int | None, Option(min=1, max=65535, help="Default: 8081.")] = None,
 ) -> None:
-    policy = demo_policy()
+    """Start replicas and Tidegate on this machine, until Ctrl-C."""
+    until_stopped(_serve(model, replicas, gateways, port, admin_port))
+
+
+async def _serve(
+    model: str, replicas: int | None, gateways: int, port: int | None, admin_port: int | None
+) -> None:
+    console, policy = plain_console(), _demo_policy()
     port = _claim(port, policy["listen"], "--port")
     admin_port = _claim(admin_port, policy["admin"]["listen"], "--admin-port")
     [pool] = policy["pools"].values()

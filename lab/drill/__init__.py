@@ -1,1 +1,1 @@
-"""One arm of a scenario, from starting its fleet to the last reply."""
+"""Overload drills: each arm of a scenario is staged, loaded, watched and scored."""

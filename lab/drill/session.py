@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from lab.drill.run import run
+from lab.drill.score import Score, score
 from lab.drill.stage import Target
 from lab.errors import LabError
 from lab.fleet.peers import is_missing
 from lab.load import capacity
-from lab.report.score import Score, score
 from lab.scenario.plan import Traffic
 from lab.scenario.schema import Arm, Scenario
 from lab.scenario.variants import for_arm

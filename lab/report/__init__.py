@@ -1,1 +1,1 @@
-"""From records to figures, and from figures to tables and plots."""
+"""What the reports of drills, sweeps and benchmarks are made of."""

@@ -4,16 +4,17 @@ import base64
 import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jinja2
-from matplotlib.figure import Figure
 
-from lab.drill.session import Results
-from lab.report import plots
-from lab.report.tables import Table, tables
+from lab.report.tables import Table
+
+if TYPE_CHECKING:  # matplotlib takes a while to import, and not every report has a picture
+    from matplotlib.figure import Figure
 
 
-def _data_url(figure: Figure) -> str:
+def _data_url(figure: "Figure") -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130)
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
@@ -24,7 +25,7 @@ def page(
     summary: str,
     warnings: Iterable[str],
     tables: Iterable[Table],
-    figures: Mapping[str, Figure],
+    figures: Mapping[str, "Figure"],
     snippet: str = "",
 ) -> str:
     """The first table leads, then come the figures, then the other tables."""
@@ -41,12 +42,3 @@ def page(
             snippet=snippet,
         )
     )
-
-
-def drill_page(results: Results) -> str:
-    arms = results.by_arm()
-    first = [runs[0] for runs in arms.values()]
-    figures = {f"Over time, seed {first[0].seed}": plots.over_time(first, results.phases)}
-    if proxied := [run for run in first if run.samples[0].front_rss]:
-        figures["Memory of the proxy"] = plots.memory(proxied)
-    return page(results.name, results.summary, results.warnings, tables(arms), figures)

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from lab.report.plots import BLUE, GREEN, GREY, RED, YELLOW, tidy
+from lab.report.style import BLUE, GREEN, GREY, RED, YELLOW, tidy
 from lab.sweep.survey import Survey
 from lab.sweep.walls import WALLS
 

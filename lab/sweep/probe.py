@@ -15,7 +15,7 @@ from lab.errors import LabError
 from lab.load.client import Client, Record, bearer
 from lab.load.loops import closed_loop
 from lab.load.prompts import Prompts
-from lab.report.score import spread
+from lab.report.spread import spread
 from lab.scenario.plan import Call
 from lab.sweep.walls import Step
 

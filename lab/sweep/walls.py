@@ -8,7 +8,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from lab.report.score import Spread
+from lab.report.spread import Spread
 
 WALLS = ("saturation", "objective", "memory", "failures")
 SATURATED = 1.05  # doubling the concurrency adds less than this

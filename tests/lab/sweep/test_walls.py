@@ -6,7 +6,7 @@ up to the batch cap. Past the cap they queue.
 
 import pytest
 
-from lab.report.score import spread
+from lab.report.spread import spread
 from lab.sweep.walls import Goal, Step, explore
 
 LOOSE = Goal(ttft=1000, tpot=1000)

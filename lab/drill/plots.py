@@ -5,22 +5,24 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lab.report.score import Score
+from lab.drill.score import Score
+from lab.drill.session import Results
+from lab.report.style import BLUE, GREEN, GREY, RED, YELLOW, tidy
 
-# Okabe and Ito's palette, which stays distinct for colour-blind readers.
-GREEN, YELLOW, BLUE, RED, GREY = "#009e73", "#f0c94a", "#56b4e9", "#d55e00", "#777777"
 _FATES = {"on_time": GREEN, "late": YELLOW, "refused": BLUE, "failed": RED}
 Phases = Sequence[tuple[str, float, float]]
 
 
-def tidy(axes: Axes) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(labelsize=8)
-    axes.grid(axis="y", alpha=0.25)
-    axes.set_axisbelow(True)
+def figures(results: Results) -> dict[str, Figure]:
+    """By caption, of each arm's first run."""
+    first = [runs[0] for runs in results.by_arm().values()]
+    drawn = {f"Over time, seed {first[0].seed}": _over_time(first, results.phases)}
+    if proxied := [run for run in first if run.samples[0].front_rss]:
+        drawn["Memory of the proxy"] = _memory(proxied)
+    return drawn
 
 
-def over_time(runs: Sequence[Score], phases: Phases) -> Figure:
+def _over_time(runs: Sequence[Score], phases: Phases) -> Figure:
     figure = Figure(figsize=(12, 1 + 1.35 * len(runs)), layout="constrained")
     rows = figure.subplots(len(runs), 3, sharex="col", sharey="col", squeeze=False)
     for (fates, latency, queues), run in zip(rows, runs, strict=True):
@@ -72,7 +74,7 @@ def _events(axes: Axes, run: Score) -> None:
             axes.text(at, 0.9, what, fontsize=7, rotation=90, ha="center", va="top", transform=top)
 
 
-def memory(runs: Sequence[Score]) -> Figure:
+def _memory(runs: Sequence[Score]) -> Figure:
     figure = Figure(figsize=(12, 2.6), layout="constrained")
     axes = figure.subplots()
     for run in runs:

@@ -2,26 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lab.drill.run import Observations
 from lab.drill.watch import Sample
 from lab.load.client import Record
+from lab.report.spread import Spread, spread
 from lab.scenario.plan import Plan
 from lab.scenario.schema import Objective, Scenario
 
 SIZES = {"under 1k": 1000, "1k-4k": 4000, "over 4k": math.inf}  # tokens in and out
 _LAG_LIMIT = 0.05  # seconds at p99; more would show in the latencies that are reported
 _BINS = 60
-
-
-@dataclass(frozen=True)
-class Spread:
-    p50: float | None
-    p90: float | None
-    p95: float | None
-    p99: float | None
 
 
 @dataclass(frozen=True)
@@ -77,16 +70,6 @@ class Score:
     timeline: list[Moment]
     samples: list[Sample]
     events: list[tuple[float, str]]
-
-
-def percentile(ordered: Sequence[float], share: float) -> float | None:
-    """By nearest rank, so it is a value that occurred."""
-    return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
-
-
-def spread(values: Iterable[float | None]) -> Spread:
-    ordered = sorted(value for value in values if value is not None)
-    return Spread(*(percentile(ordered, share) for share in (0.5, 0.9, 0.95, 0.99)))
 
 
 def on_time(record: Record, slo: Objective | None) -> bool:

@@ -2,14 +2,15 @@ from dataclasses import replace
 
 import pytest
 
+from lab.drill.plots import figures
 from lab.drill.run import Observations
+from lab.drill.score import on_time, score, wasted
 from lab.drill.session import Results
+from lab.drill.tables import tables
 from lab.drill.watch import Sample
 from lab.load.client import Failure, Record
 from lab.load.replies import judge
-from lab.report.page import drill_page
-from lab.report.score import on_time, score, wasted
-from lab.report.tables import Column
+from lab.report.page import page
 from lab.scenario.plan import Call, Plan
 from lab.scenario.schema import Objective, Scenario
 
@@ -74,18 +75,10 @@ def test_a_generator_that_fell_behind_is_reported():
     assert "fell behind, by 300 ms" in warning
 
 
-def test_seeds_show_as_mean_and_range():
-    column = Column("x", lambda value: value, missing="never")
-    assert column.cell([1, 2, 6]) == "3 (1..6)"
-    assert column.cell([2, 2]) == "2"
-    assert column.cell([2, None]) == "2 (1 of 2: never)"
-
-
 def test_the_page_stands_alone_and_keeps_text_as_text():
     record = replace(delivered(1), failures=[Failure("refused", "<script>reason", 0)])
-    page = drill_page(
-        Results("<b>", "<script>about", phases=[("p", 0, 10)], runs=[scored([record])])
-    )
-    assert "<script" not in page
-    assert "&lt;script&gt;reason" in page
-    assert page.count("src=") == page.count('src="data:image/png') == 1
+    results = Results("<b>", "<script>about", phases=[("p", 0, 10)], runs=[scored([record])])
+    html = page(results.name, results.summary, [], tables(results.by_arm()), figures(results))
+    assert "<script" not in html
+    assert "&lt;script&gt;reason" in html
+    assert html.count("src=") == html.count('src="data:image/png') == 1

@@ -1,0 +1,71 @@
+"""`tidegate-lab run`: from options to a drill, and from its results to a report."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from lab.drill.session import Drill
+from lab.drill.stage import Target
+from lab.drill.tables import tables
+from lab.errors import LabError
+from lab.options import base_url, chosen
+from lab.scenario import catalog
+from lab.scenario.schema import Arm, Scenario
+from lab.scenario.variants import resized, with_settings
+from lab.terminal import plain_console, publish, until_stopped
+
+
+def run(
+    scenario: Annotated[str, Argument(help=f"A YAML file, or: {', '.join(catalog.SHIPPED)}.")],
+    arm: Annotated[list[str] | None, Option(help="Only this arm; repeatable.")] = None,
+    seed: Annotated[list[int] | None, Option(help="This seed; repeatable.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Seeds 1 to N, unless --seed is given.")] = 1,
+    out: Annotated[Path | None, Option(help="Default: results/SCENARIO.")] = None,
+    gateways: Annotated[int | None, Option(min=1, max=16, help="Tidegates on one Redis.")] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", help="Change a value: fleet.replicas=16; repeatable.")
+    ] = None,
+    length: Annotated[float, Option(min=0.001, help="Make each phase so many times as long.")] = 1,
+    capacity: Annotated[float | None, Option(min=0.001, help="Calls/s; not measured.")] = None,
+    remeasure: Annotated[bool, Option("--remeasure", help="Forget earlier capacities.")] = False,
+    target: Annotated[str | None, Option(help="A running gateway; nothing is started.")] = None,
+    model: Annotated[str, Option(help="--target: the model to ask for.")] = "tinygpt",
+    key: Annotated[list[str] | None, Option(help="--target: TENANT=KEY; repeatable.")] = None,
+    engine: Annotated[
+        list[str] | None, Option(help="--target: a replica's URL, for its metrics; repeatable.")
+    ] = None,
+) -> None:
+    """Run an overload drill and compare its arms."""
+    path = catalog.find(scenario)
+    changes = [*(settings or []), *([f"gateways={gateways}"] if gateways else [])]
+    wanted = resized(with_settings(catalog.read(path), changes), length)
+    arms: dict[str, Arm | Target]
+    if target:
+        if arm or wanted.events:
+            raise LabError("--target starts nothing, so it has no arms and can play no events")
+        if not capacity and any(phase.load for phase in wanted.phases):
+            raise LabError("--target needs --capacity here; `tidegate-lab sweep` finds it")
+        engines = [base_url(url) for url in engine or []]
+        arms = {"target": Target(base_url(target), model, _keys(wanted, key or []), engines)}
+    else:
+        arms = {name: wanted.arms[name] for name in chosen("arm", arm, list(wanted.arms))}
+    folder = out or Path("results") / path.stem
+    folder.mkdir(parents=True, exist_ok=True)
+    console, numbers = plain_console(), seed or range(1, seeds + 1)
+    drill = Drill(path.stem, wanted, arms, numbers, folder, console, capacity, remeasure)
+    results = until_stopped(drill.conduct())
+    if results.runs:
+        from lab.drill.plots import figures  # matplotlib takes a while to import
+
+        publish(
+            console, folder, results.name, results, [*tables(results.by_arm())], figures(results)
+        )
+    raise Exit(results.failed)
+
+
+def _keys(scenario: Scenario, pairs: list[str]) -> dict[str, str]:
+    keys = {tenant: key for tenant, _, key in (pair.partition("=") for pair in pairs)}
+    if not (keys.keys() <= scenario.tenants.keys() and all(map(str.isprintable, keys.values()))):
+        raise LabError(f"--key takes TENANT=KEY; the tenants are: {', '.join(scenario.tenants)}")
+    return keys
