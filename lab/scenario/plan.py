@@ -7,16 +7,16 @@ loop, and every arm gets the same calls at the same times.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from random import Random
 
 from lab.errors import LabError
-from lab.scenario.lengths import Length
 from lab.scenario.schema import Phase, RetryBudget, Scenario, Shape, Tenant
 from lab.scenario.trace import read_trace
 
 MAX_CALLS = 1_000_000  # a plan and its records are held in memory, about a kilobyte a call
+_TRACED = Shape.model_validate({"prompt": 1, "output": 1})  # each row has lengths of its own
 
 
 @dataclass(slots=True)
@@ -74,6 +74,8 @@ class Traffic:
         self._rng = Random(seed)
         self._ids = Random(f"{seed}{salt}")
         self._salt = salt
+        self._groups = list(scenario.tenants)
+        self._shares = list(accumulate(tenant.share for tenant in scenario.tenants.values()))
         self._members = {name: members(name, tenant) for name, tenant in scenario.tenants.items()}
         self._keys: Counter[str] = Counter()
         self._conversations: dict[tuple[str, str], list[tuple[Call, int]]] = defaultdict(list)
@@ -110,9 +112,9 @@ class Traffic:
     def _replayed(self, phase: Phase, path: Path) -> Iterator[Call]:
         end = phase.duration * phase.speed
         for row in takewhile(lambda row: not end or row.at <= end, read_trace(path)):
-            prompt, output = (Length(min=n, max=n) for n in (row.prompt, row.output))
-            shape = Shape(prompt=prompt, output=output)
-            yield self._call(phase, row.at / phase.speed, self._group(), "trace", shape)
+            call = self._call(phase, row.at / phase.speed, self._group(), "trace", _TRACED)
+            call.prompt, call.output = row.prompt, row.output
+            yield call
 
     def draw(self, phase: Phase, at: float = 0) -> Call:
         group, shapes = self._group(), self._scenario.shapes
@@ -121,13 +123,12 @@ class Traffic:
         return self._call(phase, at, group, name, shapes[name])
 
     def _group(self) -> str:
-        tenants = self._scenario.tenants
-        return self._rng.choices(list(tenants), [t.share for t in tenants.values()])[0]
+        return self._rng.choices(self._groups, cum_weights=self._shares)[0]
 
     def _call(self, phase: Phase, at: float, group: str, name: str, shape: Shape) -> Call:
         rng, client = self._rng, self._scenario.tenants[group].client
         # Every draw is made whatever the client's settings, which differ between arms.
-        streams, keyed, bypasses, disconnects, soon, patience = (rng.random() for _ in range(6))
+        streams, keyed, bypasses, disconnects, soon, patience = [rng.random() for _ in range(6)]
         call = Call(
             id=f"{self._ids.getrandbits(48):012x}",
             prompt=shape.prompt.draw(rng),

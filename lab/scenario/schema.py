@@ -142,7 +142,7 @@ SIM_FAULTS = get_args(SimFault)
 class Event(Section):
     at: Duration
     do: Literal["kill", "upgrade", "reload", "restart_gateways"] | SimFault
-    replica: NonNegativeInt | None = None  # counted from 0; None: a random one
+    replica: NonNegativeInt | None = None  # counted from 0; None: any, or all for 'upgrade'
     lasts: Pause | None = None  # until the fault is lifted or the replica restarted; None: for good
     every: Pause | None = None
     factor: PositiveFloat = 10  # for 'slow'

@@ -7,12 +7,14 @@ Azure LLM inference (github.com/Azure/AzurePublicDataset) gives dates, BurstGPT
 import csv
 import math
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from lab.errors import LabError
 from lab.scenario.lengths import MAX_TOKENS
+
+_EPOCH = datetime(1970, 1, 1)  # a time with no zone is UTC
 
 
 class Arrival(NamedTuple):
@@ -23,7 +25,7 @@ class Arrival(NamedTuple):
 
 def _date(text: str) -> float:
     moment = datetime.fromisoformat(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
 
 
 def _tokens(text: str) -> float:
@@ -65,32 +67,37 @@ def read_trace(path: Path) -> Iterator[Arrival]:
 
 
 def _arrivals(lines: Iterator[tuple[int, list[str]]], path: Path) -> Iterator[Arrival]:
-    rows = ((line, row) for line, row in lines if any(cell.strip() for cell in row))
+    rows = ((line, row) for line, row in lines if "".join(row).strip())
     line, header = next(rows, (1, []))
     names = [name.strip().casefold() for name in header]
     layout = next((cs for cs in _LAYOUTS if all(c.name.casefold() in names for c in cs)), None)
     if layout is None:
         wanted = " or ".join(",".join(column.name for column in columns) for columns in _LAYOUTS)
-        raise LabError(f"{path}:{line}: expected a comma-separated header with {wanted}")
+        found = ",".join(header)[:80]
+        raise LabError(
+            f"{path}:{line}: found {found!r}; expected a comma-separated header with {wanted}"
+        )
     places = [(names.index(column.name.casefold()), column) for column in layout]
     first, latest = None, -math.inf
     for line, row in rows:
-        where = f"{path}:{line}"
-        if len(row) < len(names) or any(row[len(names) :]):
-            raise LabError(f"{where}: {len(row)} fields, but the header has {len(names)}")
-        at, prompt, output = (_cell(row[i].strip(), column, where) for i, column in places)
-        if at < latest:
-            raise LabError(f"{where}: earlier than the row before it; sort the rows by time")
+        try:
+            if len(row) < len(names) or any(row[len(names) :]):
+                raise ValueError(f"{len(row)} fields, but the header has {len(names)}")
+            at, prompt, output = [_cell(row[i].strip(), column) for i, column in places]
+            if at < latest:
+                raise ValueError("earlier than the row before it; sort the rows by time")
+        except ValueError as error:
+            raise LabError(f"{path}:{line}: {error}") from None
         first, latest = at if first is None else first, at
         if prompt and output:
             yield Arrival(at - first, int(prompt), int(output))
 
 
-def _cell(text: str, column: _Column, where: str) -> float:
+def _cell(text: str, column: _Column) -> float:
     try:
         value = column.parse(text)
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        raise LabError(f"{where}: {column.name} is {text!r}; expected {column.expected}")
+        raise ValueError(f"{column.name} is {text!r}; expected {column.expected}")
     return value

@@ -6,9 +6,11 @@ from typing import Any, TypeVar, cast
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from gateway.config.document import MisplacedError
 from lab.errors import LabError
 from lab.scenario.schema import Arm, Engine, Fleet, Scenario
 
+T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 # The power of the time scale that each field is multiplied by.
@@ -48,10 +50,7 @@ def for_arm(scenario: Scenario, arm: Arm) -> tuple[Scenario, Arm]:
     return _slowed(whole, scenario.time_scale), _slowed(arm, scenario.time_scale)
 
 
-_T = TypeVar("_T")
-
-
-def _slowed(value: _T, scale: float, power: int = 0) -> _T:
+def _slowed(value: T, scale: float, power: int = 0) -> T:
     result: object = value
     if isinstance(value, BaseModel):
         fields = {key: _slowed(item, scale, _DIMENSION.get(key, 0)) for key, item in value}
@@ -62,11 +61,14 @@ def _slowed(value: _T, scale: float, power: int = 0) -> _T:
         result = {key: _slowed(item, scale) for key, item in value.items()}
     elif power and isinstance(value, int | float):
         result = value * scale**power
-    return cast(_T, result)
+    return cast(T, result)
 
 
 def resized(scenario: Scenario, factor: float) -> Scenario:
     """The same rates for `factor` times as long. Events keep their times."""
+    for phase in scenario.phases:
+        if factor != 1 and phase.trace and not phase.duration:
+            raise LabError(f"--length needs a 'duration' in phase '{phase.name}', to cut its trace")
     phases = [
         phase.model_copy(
             update={"duration": phase.duration * factor}
@@ -75,6 +77,14 @@ def resized(scenario: Scenario, factor: float) -> Scenario:
         for phase in scenario.phases
     ]
     return scenario.model_copy(update={"phases": phases})
+
+
+class _TextLoader(yaml.SafeLoader):
+    """As in a file, a scalar stays text: `40` is no duration, and `off` is not `false`."""
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _TextLoader.construct_yaml_str)
 
 
 def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
@@ -89,7 +99,7 @@ def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
             node: Any = document
             for key in parents:
                 node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
-            node[int(last) if isinstance(node, list) else last] = yaml.safe_load(text)
+            node[int(last) if isinstance(node, list) else last] = yaml.load(text, _TextLoader)
         except yaml.YAMLError:
             raise LabError(f"--set {setting}: the value is not YAML") from None
         except (LookupError, ValueError, TypeError, AttributeError):
@@ -98,4 +108,7 @@ def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
         return Scenario.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
-        raise LabError(f"--set {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        cause = first.get("ctx", {}).get("error")
+        place = first["loc"] + (cause.place if isinstance(cause, MisplacedError) else ())
+        problem = "unknown key" if first["type"] == "extra_forbidden" else cause or first["msg"]
+        raise LabError(f"--set {'.'.join(map(str, place))}".strip() + f": {problem}") from None

@@ -80,10 +80,27 @@ def test_a_shorter_run_keeps_its_rate():
     assert (phase.calls, phase.duration) == (1000, 4)
 
 
-@pytest.mark.parametrize("setting", ["fleet", "fleet.replicaz=2", "phases.9.load=1", "about=["])
-def test_a_bad_setting_is_refused(setting):
-    with pytest.raises(LabError, match="--set"):
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("fleet", "expected PATH=VALUE"),
+        ("fleet.replicaz=2", "fleet.replicaz: unknown key"),
+        ("phases.9.load=1", "no such place"),
+        ("about=[", "not YAML"),
+        ("tenants.app.slo.tpot=40", "tenants.app.slo.tpot: should be a duration with its unit"),
+        ("phases.0.mix={chat: 1}", "phases.0.mix.chat: the shapes are: call"),
+    ],
+)
+def test_a_bad_setting_is_refused(setting, complaint):
+    with pytest.raises(LabError, match=f"--set.*{complaint}"):
         shipped("storm", setting)
+
+
+def test_a_setting_means_what_it_would_in_the_file():
+    off = shipped("storm", "arms.tidegate.policy.defaults.coalesce=off")
+    assert off.arms["tidegate"] == off.arms["coalesce-off"]
+    first = shipped("storm", "phases.0.load=null", "phases.0.rate=010").phases[0]
+    assert (first.load, first.rate) == (None, 10)
 
 
 def test_the_example_in_the_docs_loads(tmp_path):

@@ -4,6 +4,7 @@ from lab.errors import LabError
 from lab.scenario import catalog
 from lab.scenario.plan import Traffic
 from lab.scenario.trace import read_trace
+from lab.scenario.variants import resized
 
 AZURE = """\
 TIMESTAMP,ContextTokens,GeneratedTokens
@@ -30,7 +31,8 @@ def test_both_layouts_however_they_were_saved(layout, saved, tmp_path):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        (AZURE.replace(",", ";").encode(), ":1: expected a comma-separated header"),
+        (AZURE.replace(",", ";").encode(), ":1: found 'TIMESTAMP;.*expected a comma-separated"),
+        (f"Calls in May\n{AZURE}".encode(), ":1: found 'Calls in May'; expected"),
         (AZURE.replace("396", "1,396").encode(), ":3: 4 fields, but the header has 3"),
         (AZURE.replace("396", "-1").encode(), ":3: ContextTokens is '-1'"),
         (AZURE.replace("2023-11-16", "11/16/2023").encode(), ":2: TIMESTAMP is '11/16"),
@@ -53,3 +55,5 @@ def test_a_trace_beside_its_scenario_is_sped_up_and_cut_short(tmp_path):
     )
     plan = Traffic(catalog.read(tmp_path / "s.yaml"), 1).plan({})
     assert [(call.at, call.prompt) for call in plan.calls] == [(0, 374), (1, 374), (3.125, 396)]
+    with pytest.raises(LabError, match="--length needs a 'duration' in phase 'fast'"):
+        resized(catalog.read(tmp_path / "s.yaml"), 0.5)
