@@ -5,7 +5,6 @@ import json
 import shlex
 import socket
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import yaml
@@ -54,26 +53,27 @@ async def _serve(
     console, policy = plain_console(), _demo_policy()
     port = _claim(port, policy["listen"], "--port")
     admin_port = _claim(admin_port, policy["admin"]["listen"], "--admin-port")
+    if port == admin_port:
+        raise LabError(f"clients and the dashboard cannot share port {port}; set --admin-port")
     [pool] = policy["pools"].values()
     count = replicas or len(pool["replicas"])
     name = Path(model).name
     console.print(f"Starting {count} replica{'s' * (count > 1)} of {model}...")
-    with TemporaryDirectory(prefix="tidegate-lab-") as folder:
-        async with Processes(Path(folder)) as processes:
-            if gateways > 1:
-                policy |= await start_redis(processes)
-            fleet = await start_replicas(processes, [[f"--model={model}"]] * count, name)
-            policy["pools"] = {name: pool | {"replicas": [replica.url for replica in fleet]}}
-            gateway = Gateway(processes, "gateway", policy, (port, admin_port), workers=gateways)
-            await gateway.start()
-            urls = [replica.url for replica in fleet]
-            console.print(_welcome(gateway, policy, name, urls), soft_wrap=True)
-            try:
-                await gateway.child.exited()
-            except asyncio.CancelledError:
-                await gateway.child.stop(_STOP_PATIENCE)
-                return
-            raise gateway.child.failure("stopped")
+    async with Processes() as processes:
+        if gateways > 1:
+            policy |= await start_redis(processes)
+        fleet = await start_replicas(processes, [[f"--model={model}"]] * count, name)
+        urls = [replica.url for replica in fleet]
+        policy["pools"] = {name: pool | {"replicas": urls}}
+        gateway = Gateway(processes, "gateway", policy, (port, admin_port), workers=gateways)
+        await gateway.start()
+        console.print(_welcome(gateway, policy, name, urls), soft_wrap=True)
+        try:
+            await gateway.child.exited()
+        except asyncio.CancelledError:
+            await gateway.child.stop(_STOP_PATIENCE)
+            return
+        raise gateway.child.failure("stopped")
 
 
 def _welcome(gateway: Gateway, policy: Policy, model: str, replicas: list[str]) -> str:

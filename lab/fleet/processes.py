@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Self
 
 import aiohttp
@@ -23,6 +24,7 @@ from lab.errors import LabError
 HOST = "127.0.0.1"
 START_TIMEOUT = 600  # a replica may have a model to download
 _POLL = 0.05
+_WARDEN = """trap "" HUP; read -r _; [ -z "$1" ] || rm -rf -- "$1"; kill -s KILL 0"""
 _handed_out: set[int] = set()
 
 
@@ -74,10 +76,15 @@ class Child:
 
 
 class Processes:
-    """Starts children, each with a log in `folder`, and kills those that are left at the end."""
+    """Starts children, each with a log in `folder`, and kills those that are left at the end.
 
-    def __init__(self, folder: Path, core: int | None = None) -> None:
-        self.folder = folder
+    With no folder it makes a temporary one, which the shell removes. That is also the children's
+    TMPDIR, since one that is killed cannot tidy up.
+    """
+
+    def __init__(self, folder: Path | None = None, core: int | None = None) -> None:
+        self.folder = folder or Path(mkdtemp(prefix="tidegate-lab-"))
+        self._temporary = "" if folder else str(self.folder)
         # Pinned from their first instruction: runtimes size their thread pools as they start.
         self._pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
         self._children: list[Child] = []
@@ -85,7 +92,7 @@ class Processes:
     async def __aenter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._warden = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' HUP; read -r _; kill -s KILL 0"],
+            ["/bin/sh", "-c", _WARDEN, "warden", self._temporary],
             stdin=subprocess.PIPE,
             process_group=0,
         )
@@ -102,24 +109,30 @@ class Processes:
         await self.http.close()
 
     def start(self, name: str, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Child:
+        """A child that is started again under its name, as after a kill, continues its log."""
         log = self.folder / f"{name}.log"
         restarted = any(child.name == name for child in self._children)
+        scratch = {"TMPDIR": self._temporary} if self._temporary else {}
         with log.open("ab" if restarted else "wb") as output:
             process = subprocess.Popen(
                 [*self._pin, *argv],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **scratch, **(env or {})},
                 process_group=self._warden.pid,
             )
         self._children.append(Child(name, process, log))
         return self._children[-1]
 
+    def command(self, name: str, argv: Sequence[str]) -> Child:
+        """A child whose log has only what it prints itself."""
+        (self.folder / f"{name}.log").unlink(missing_ok=True)
+        return self.start(name, argv)
+
     async def output(self, name: str, argv: Sequence[str]) -> str:
         """Run a command to its end, and return what it printed."""
-        (self.folder / f"{name}.log").unlink(missing_ok=True)
-        child = self.start(name, argv)
+        child = self.command(name, argv)
         if await child.exited(poll=0.002) != 0:
             raise child.failure("failed")
         return child.log.read_text(errors="replace")

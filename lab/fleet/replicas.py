@@ -31,8 +31,18 @@ class Replica:
         self._processes, self._name, self._args = processes, name, args
         self.port = free_port()
         self.url = url_of(self.port)
+        self._killed = False
+
+    @property
+    def crashed(self) -> bool:
+        return not (self.child.alive or self._killed)
+
+    def kill(self) -> None:
+        self._killed = True
+        self.child.process.kill()
 
     async def start(self) -> None:
+        self._killed = False
         argv = module("replica", "--port", self.port, *self._args)
         self.child = self._processes.start(self._name, argv)
         await self._processes.ready(self.child, f"{self.url}/ready")

@@ -2,18 +2,27 @@
 
 import json
 import os
+import socket
 import subprocess
 from contextlib import suppress
 from time import monotonic, sleep
 
 import psutil
 
-from lab.fleet.processes import module
+from lab.fleet.processes import HOST, module, url_of
+
+_unheard = socket.socket()  # it holds a port, and never listens
+_unheard.bind((HOST, 0))
+NOBODY = url_of(_unheard.getsockname()[1])
 
 
 def lab(folder, *args, env=None):
     env = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")} | (env or {})
     return subprocess.run(module("lab", *args), cwd=folder, env=env, capture_output=True, text=True)
+
+
+def settings(*changes):
+    return [f"--set={change}" for change in changes]
 
 
 def drill(folder, scenario, *args):
