@@ -51,7 +51,7 @@ class Calls:
         body.write_bytes(chat(self.opening, self.size))
         argv = ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{PATIENCE}", f"-s{_SCRIPT}", front.url + CHAT]
         argv += ["--", secrets.token_hex(4), str(calls), str(body), self.idempotency_key]
-        wrk = self.rig.others.start("wrk", [*argv, *(self.keys or front.keys)])
+        wrk = self.rig.others.command("wrk", [*argv, *(self.keys or front.keys)])
         while wrk.alive and front.child.alive:
             await asyncio.sleep(0.01)
         try:

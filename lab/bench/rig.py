@@ -11,10 +11,10 @@ from pathlib import Path
 
 import aiohttp
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from lab.errors import LabError
 from lab.fleet.gateways import Gateway, Policy, merged
+from lab.fleet.metrics import read_metrics
 from lab.fleet.peers import start_peer
 from lab.fleet.processes import Child, Processes, free_port, module, url_of
 from lab.fleet.replicas import MODEL
@@ -48,6 +48,8 @@ class Front:
 
     def cpu(self) -> float:
         """Seconds that its whole process tree has used. `/proc` would count only in ticks."""
+        if not self.child.alive:
+            raise self.child.failure("has exited")
         root, clock, total = psutil.Process(self.child.process.pid), ctypes.c_int(), 0.0
         for process in (root, *root.children(recursive=True)):
             if ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)) == 0:
@@ -98,8 +100,7 @@ class Rig:
         """The sum of a metric's series."""
         if (page := await self.others.get(f"{gateway.admin_url}/metrics")) is None:
             raise gateway.child.failure("did not serve /metrics")
-        families = text_string_to_metric_families(page.decode())
-        return sum(s.value for family in families for s in family.samples if s.name == name)
+        return read_metrics(page).get(name, 0)
 
     async def _stub(self, name: str, replicas: int) -> list[int]:
         ports = [free_port() for _ in range(replicas)]

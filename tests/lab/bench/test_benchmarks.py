@@ -42,7 +42,12 @@ async def test_loads_count_what_the_gateway_counts_and_check_statuses(tmp_path):
         async with Streams(rig, front) as streams:
             await streams.open(4)
             assert await streams.run(2) == 400
+        await Calls(rig, front).run(1)
         await gateway.child.stop(30)
+        with pytest.raises(LabError, match="unanswered"):  # and not the last load's count again
+            await Calls(rig, front).run(1)
+        with pytest.raises(LabError, match="has exited"):
+            front.cpu()
     lines = [
         json.loads(line) for line in front.child.log.read_text().splitlines() if line[0] == "{"
     ]
