@@ -53,6 +53,8 @@ class Probe:
         for record in records:
             if not record.delivered:
                 raise LabError(f"{url} failed a short chat completion: {record.failures[0].reason}")
+            if not record.usage:
+                raise LabError(f"{url} sends no `usage` in a stream, so tokens cannot be counted")
         ratio = (long.prompt - short.prompt) / max(records[1].tokens - records[0].tokens, 1)
         return replace(probe, prompts=replace(probe.prompts, bytes_per_token=ratio))
 
@@ -68,7 +70,8 @@ class Probe:
             async with self._session() as http, http.get(f"{self.url}/v1/models") as response:
                 return str((await response.json())["data"][0]["id"])
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise LabError(f"cannot read {self.url}/v1/models: {error or 'timed out'}") from None
+            reason = str(error) or "timed out"
+            raise LabError(f"cannot read {self.url}/v1/models: {reason}") from None
         except (ValueError, LookupError, TypeError):
             raise LabError(f"{self.url}/v1/models names no model: give --model") from None
 
@@ -95,7 +98,7 @@ class Probe:
             while warming:
                 record = await finished.get()
                 warming.discard(record.call.id)
-                if not record.delivered:
+                if _fault(record):
                     return _summary(concurrency, [record], [])
             closes = monotonic() + self.seconds
             scraping = asyncio.create_task(self._scrape(loads))
@@ -116,12 +119,21 @@ class Probe:
                 await asyncio.sleep(_SCRAPE_INTERVAL)
 
 
+def _fault(record: Record) -> str | None:
+    """A reply that ends early is one too: it would be counted, and priced, at its full length."""
+    if not record.delivered:
+        return record.failures[-1].reason
+    if (got := record.output_tokens) < record.call.output:
+        return f"a reply ended at {got} of {record.call.output} tokens, despite ignore_eos"
+    return None
+
+
 def _summary(concurrency: int, records: list[Record], loads: list[Figures]) -> Step:
     def reported(figure: str) -> list[float]:
         return [value for load in loads if (value := load[figure]) is not None]
 
-    served = [record for record in records if record.delivered]
-    failures = [failure for record in records for failure in record.failures]
+    served = [record for record in records if not _fault(record)]
+    failures = list(filter(None, map(_fault, records)))
     preempted = reported("preemptions")
     # Little's law gives the rate exactly, however the window falls across the calls.
     rate = concurrency / fmean(record.latency for record in records)
@@ -135,5 +147,5 @@ def _summary(concurrency: int, records: list[Record], loads: list[Figures]) -> S
         running=max(reported("running"), default=None),
         preemptions=preempted[-1] - preempted[0] if preempted else None,
         failures=len(failures),
-        failure=failures[0].reason if failures else "",
+        failure=failures[0] if failures else "",
     )

@@ -3,12 +3,16 @@ import json
 import subprocess
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
-from lab.fleet.processes import Processes, free_port, module, url_of
+from lab.errors import LabError
+from lab.fleet.processes import Processes, module, url_of
 from lab.fleet.replicas import start_replicas
 from lab.load.prompts import Prompts
 from lab.sweep.probe import Probe, Size
-from tests.lab.commands import lab
+from tests.lab.commands import NOBODY, lab
+from tests.lab.load.test_replies import delta, stream
 
 
 @pytest.fixture
@@ -43,4 +47,27 @@ async def test_a_sweep_gives_a_cost_and_a_policy_that_passes_the_check(engine, t
 
 
 def test_an_engine_that_is_not_there(tmp_path):
-    assert "cannot read http://127.0.0.1" in lab(tmp_path, "sweep", url_of(free_port())).stderr
+    assert f"cannot read {NOBODY}" in lab(tmp_path, "sweep", NOBODY).stderr
+
+
+def terse(*usage):
+    """An engine whose every reply is one token."""
+
+    async def handler(request):
+        return web.Response(body=stream(delta("a", "stop"), *usage))
+
+    return RawTestServer(handler)
+
+
+async def test_replies_that_end_early_are_not_counted_at_full_length():
+    async with terse({"usage": {"prompt_tokens": 20, "completion_tokens": 1}}) as server:
+        probe = await Probe.connect(url_of(server.port), "m", "", seconds=0)
+        step = await probe.step(Size(20, 10), 1)
+    assert (step.calls_per_s, step.failures) == (0, 1)
+    assert step.failure == "a reply ended at 1 of 10 tokens, despite ignore_eos"
+
+
+async def test_an_engine_that_counts_no_tokens_is_refused():
+    async with terse() as server:
+        with pytest.raises(LabError, match="no `usage`"):
+            await Probe.connect(url_of(server.port), "m", "", seconds=0)
