@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from lab.drill.session import Drill
+from lab.drill.session import Drill, Results
 from lab.drill.stage import Target
 from lab.drill.tables import tables
 from lab.errors import LabError
@@ -26,8 +26,12 @@ def run(
     settings: Annotated[
         list[str] | None, Option("--set", help="Change a value: fleet.replicas=16; repeatable.")
     ] = None,
-    length: Annotated[float, Option(min=0.001, help="Make each phase so many times as long.")] = 1,
-    capacity: Annotated[float | None, Option(min=0.001, help="Calls/s; not measured.")] = None,
+    length: Annotated[
+        float, Option(min=0.001, max=1000, help="Make each phase so many times as long.")
+    ] = 1,
+    capacity: Annotated[
+        float | None, Option(min=0.001, max=1e6, help="Calls/s, in place of a measurement.")
+    ] = None,
     remeasure: Annotated[bool, Option("--remeasure", help="Forget earlier capacities.")] = False,
     target: Annotated[str | None, Option(help="A running gateway; nothing is started.")] = None,
     model: Annotated[str, Option(help="--target: the model to ask for.")] = "tinygpt",
@@ -42,25 +46,32 @@ def run(
     wanted = resized(with_settings(catalog.read(path), changes), length)
     arms: dict[str, Arm | Target]
     if target:
-        if arm or wanted.events:
-            raise LabError("--target starts nothing, so it has no arms and can play no events")
+        if arm or gateways or wanted.events:
+            raise LabError("--target starts nothing, so it takes no --arm, --gateways or events")
         if not capacity and any(phase.load for phase in wanted.phases):
             raise LabError("--target needs --capacity here; `tidegate-lab sweep` finds it")
+        clients = [wanted.client, *(tenant.client for tenant in wanted.tenants.values())]
+        if not engine and any(client.bypass for client in clients):
+            raise LabError("calls that bypass --target need a replica to go to: give --engine")
         engines = [base_url(url) for url in engine or []]
         arms = {"target": Target(base_url(target), model, _keys(wanted, key or []), engines)}
+    elif key or engine:
+        raise LabError("--key and --engine belong to a --target")
     else:
         arms = {name: wanted.arms[name] for name in chosen("arm", arm, list(wanted.arms))}
     folder = out or Path("results") / path.stem
     folder.mkdir(parents=True, exist_ok=True)
     console, numbers = plain_console(), seed or range(1, seeds + 1)
-    drill = Drill(path.stem, wanted, arms, numbers, folder, console, capacity, remeasure)
-    results = until_stopped(drill.conduct())
-    if results.runs:
-        from lab.drill.plots import figures  # matplotlib takes a while to import
+    results = Results(path.stem, wanted.about)
+    drill = Drill(results, wanted, arms, numbers, folder, console, capacity, remeasure)
+    try:
+        until_stopped(drill.conduct())
+    finally:
+        if results.runs:
+            from lab.drill.plots import figures  # matplotlib takes a while to import
 
-        publish(
-            console, folder, results.name, results, [*tables(results.by_arm())], figures(results)
-        )
+            shown = list(tables(results.by_arm()))
+            publish(console, folder, results.name, results, shown, figures(results))
     raise Exit(results.failed)
 
 

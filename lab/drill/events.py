@@ -17,7 +17,7 @@ _HEALTH_CHECK = 0.25  # how long a load balancer goes on sending to a gateway th
 
 
 class Director:
-    """Plays events on a stage. `log` says what happened when."""
+    """Plays events on a stage. `log` says what happened when, and `missed` what never did."""
 
     def __init__(self, stage: Stage, watch: Watch, seed: int) -> None:
         self._stage, self._watch, self._seed = stage, watch, seed
@@ -25,17 +25,23 @@ class Director:
         self._gateways = asyncio.Lock()
         self.curtain = asyncio.Event()  # once set, what has begun is finished and no more begins
         self.log: list[tuple[float, str]] = []
+        self.missed: list[str] = []
 
     async def play(self, events: list[Event], duration: float) -> None:
         await together(self._repeat(n, event, duration) for n, event in enumerate(events))
 
     async def _repeat(self, number: int, event: Event, duration: float) -> None:
+        if event.do in ("reload", "restart_gateways") and not self._stage.gateways:
+            self.missed.append(f"'{event.do}' was not played, as this arm has no Tidegate")
+            return
         rng = Random(f"{self._seed}/{number}")
         again = count(event.at + event.every, event.every) if event.every else ()
         for at in (event.at, *takewhile(lambda at: at < duration, again)):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.curtain.wait(), self._watch.start + at - monotonic())
             if self.curtain.is_set():
+                if at == event.at:
+                    self.missed.append(f"'{event.do}' was due at {at:g} s, after the last call")
                 return
             replicas = self._stage.replicas
             chosen = replicas if event.replica is None else [replicas[event.replica]]
@@ -59,7 +65,7 @@ class Director:
                 return
             if event.do == "kill":
                 await self._watch.scrape(replica.url)  # its counters die with it
-                replica.child.process.kill()
+                replica.kill()
             else:
                 await replica.fault(event.do, event.factor)
             self._note(event.do)

@@ -26,9 +26,10 @@ class Observations:
     samples: list[Sample]
     counters: dict[str, float]  # the engines', over the run
     events: list[tuple[float, str]]
+    missed: list[str]  # events that were not played, and why
     front_cpu: float
-    dead: list[str]  # gateways or peers that had exited, or did not answer, at the end
-    left_over: dict[str, float]  # gauges that did not return to zero
+    dead: list[str]  # servers that had exited by themselves, or did not answer, at the end
+    left_over: dict[str, float] | None  # gauges that did not return to zero
 
 
 async def run(
@@ -49,7 +50,7 @@ async def run(
 
     async with Processes(folder) as processes:
         if isinstance(arm, Target):
-            stage = stage_at(arm, scenario)
+            stage = await stage_at(processes, scenario, arm)
         else:
             stage = await start_stage(processes, scenario, arm)
         watch = Watch(processes, stage)
@@ -70,6 +71,14 @@ async def run(
         while (left_over := await watch.left_over()) and monotonic() < deadline:
             await asyncio.sleep(0.25)
         dead = {child.name for child in stage.fronts if not child.alive} | set(watch.silent)
+        dead |= {replica.child.name for replica in stage.replicas if replica.crashed}
     return Observations(
-        records, watch.samples, watch.totals, director.log, watch.front_cpu, sorted(dead), left_over
+        records=records,
+        samples=watch.samples,
+        counters=watch.totals,
+        events=director.log,
+        missed=director.missed,
+        front_cpu=watch.front_cpu,
+        dead=sorted(dead),
+        left_over=left_over,
     )

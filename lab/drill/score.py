@@ -63,7 +63,7 @@ class Score:
     wasted: float | None
     preemptions: float | None
     prefix_hit_rate: float | None
-    left_over: dict[str, float]  # gauges that did not return to zero
+    left_over: dict[str, float] | None  # gauges that did not return to zero
     front_cpu: float
     generator_lag: Spread
     warnings: list[str]
@@ -87,8 +87,8 @@ def on_time(record: Record, slo: Objective | None) -> bool:
 
 def wasted(records: Iterable[Record], counters: dict[str, float]) -> float | None:
     """The share of the tokens that the engines computed beyond one execution per delivered call."""
-    computed = counters.get("prompt_tokens_total", 0) + counters.get("generation_tokens_total", 0)
-    if not computed:
+    prompts, outputs = counters.get("prompt_tokens_total"), counters.get("generation_tokens_total")
+    if not prompts or outputs is None:  # llama.cpp has only the first under these names
         return None
     # A cache hit on a prefix that is shared on purpose was no work. Any other hit is on what an
     # aborted execution of the same call computed, and makes that work useful after all.
@@ -97,7 +97,7 @@ def wasted(records: Iterable[Record], counters: dict[str, float]) -> float | Non
         for record in records
         if record.delivered
     )
-    return max(0, 1 - needed / computed)
+    return max(0, 1 - needed / (prompts + outputs))
 
 
 class _Scorer:
@@ -163,13 +163,12 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
     for phase, start, end in plan.phases:
         phases[phase] += end - start
     failures = [failure for record in records for failure in record.failures]
-    executions, queries = (
-        counters.get("executions_total"),
-        counters.get("prefix_cache_queries_total"),
-    )
+    executions = counters.get("executions_total")
+    queries = counters.get("prefix_cache_queries_total")
     # Calls sent at once cannot all leave at once; only calls with a time of their own can be late.
     lag = spread(record.lag for record in records if phases[record.call.phase])
-    warnings = [f"{front} was not answering at the end: see its log" for front in seen.dead]
+    warnings = [f"{server} was not answering at the end: see its log" for server in seen.dead]
+    warnings += seen.missed
     if lag.p99 and lag.p99 > _LAG_LIMIT * scenario.time_scale:
         warnings.append(f"the load generator fell behind, by {lag.p99 * 1000:.0f} ms at p99")
     return Score(

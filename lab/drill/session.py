@@ -1,5 +1,6 @@
 """A whole drill: measure capacity, then run and score each arm with each seed."""
 
+import asyncio
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from lab.errors import LabError
 from lab.fleet.peers import is_missing
 from lab.load import capacity
 from lab.scenario.plan import Traffic
-from lab.scenario.schema import Arm, Scenario
+from lab.scenario.schema import Arm, Phase, Scenario
 from lab.scenario.variants import for_arm
 
 
@@ -26,7 +27,7 @@ class Results:
     capacity: dict[str, float] = field(default_factory=dict)  # calls per second, by phase
     phases: list[tuple[str, float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # arms that were skipped or failed, and why
-    failed: bool = False  # an arm could not run, or its proxy died
+    failed: bool = False  # an arm could not run, or a server died
     runs: list[Score] = field(default_factory=list)
 
     @property
@@ -47,7 +48,9 @@ class Results:
 
 @dataclass(frozen=True)
 class Drill:
-    name: str
+    """It fills in `results` as it goes, so that an interruption costs only the run under way."""
+
+    results: Results
     scenario: Scenario
     arms: Mapping[str, Arm | Target]
     seeds: Sequence[int]
@@ -56,47 +59,46 @@ class Drill:
     capacity: float | None = None  # given by the user, in place of a measurement
     remeasure: bool = False
 
-    async def conduct(self) -> Results:
-        results = Results(self.name, self.scenario.about)
+    async def conduct(self) -> None:
         arms = dict(self.arms)
         for name, arm in self.arms.items():
             if isinstance(arm, Arm) and is_missing(arm):
-                self._note(results, f"{name}: skipped, because {arm.via} is not on PATH")
+                self._note(f"{name}: skipped, because {arm.via} is not on PATH")
                 del arms[name]
         if not arms:
             raise LabError("no arm is left to run")
-        capacities = await self._capacities()
-        results.capacity = {self.scenario.phases[n].name: rate for n, rate in capacities.items()}
+        rates = await self._capacities()
+        self.results.capacity = {self.scenario.phases[n].name: rate for n, rate in rates.items()}
         for seed in self.seeds:  # arms alternate, so a noisy minute does not fall on one alone
             for name, arm in arms.items():
-                await self._run(name, arm, seed, capacities, results)
-        return results
+                try:
+                    await self._run(name, arm, seed, rates)
+                except asyncio.CancelledError:
+                    self.results.notes.append(f"Interrupted during {name}, seed {seed}.")
+                    raise
 
-    def _note(self, results: Results, text: str) -> None:
-        results.notes.append(text)
+    def _note(self, text: str) -> None:
+        self.results.notes.append(text)
         self.console.print(text, style="yellow")
 
     async def _capacities(self) -> dict[int, float]:
         """For each phase that needs one, by its position."""
-        found, fresh = {}, set()
-        for index, phase in enumerate(self.scenario.phases):
-            if phase.load is None:
-                continue
-            if self.capacity:
-                found[index] = self.capacity
-                continue
-            stale = self.remeasure and str(phase.mix) not in fresh
-            rate = None if stale else capacity.remembered(self.scenario, phase)
-            if rate is None:
-                self.console.print(f"Measuring capacity for phase '{phase.name}'")
-                rate = await capacity.measure(self.scenario, phase, self.folder / "logs/capacity")
-                fresh.add(str(phase.mix))
-            found[index] = rate / self.scenario.time_scale
-        return found
+        phases = {n: phase for n, phase in enumerate(self.scenario.phases) if phase.load}
+        by_mix: dict[str, float] = {}
+        for phase in phases.values():
+            if str(phase.mix) not in by_mix:
+                by_mix[str(phase.mix)] = self.capacity or await self._capacity(phase)
+        return {n: by_mix[str(phase.mix)] for n, phase in phases.items()}
 
-    async def _run(
-        self, name: str, arm: Arm | Target, seed: int, rates: dict[int, float], results: Results
-    ) -> None:
+    async def _capacity(self, phase: Phase) -> float:
+        rate = None if self.remeasure else capacity.remembered(self.scenario, phase)
+        if rate is None:
+            self.console.print(f"Measuring capacity for phase '{phase.name}'")
+            rate = await capacity.measure(self.scenario, phase, self.folder / "logs/capacity")
+        return rate / self.scenario.time_scale
+
+    async def _run(self, name: str, arm: Arm | Target, seed: int, rates: dict[int, float]) -> None:
+        results = self.results
         if isinstance(arm, Target):  # it may remember an earlier run's prompts and keys
             scenario, salt = for_arm(self.scenario, Arm(via="tidegate"))[0], secrets.token_hex(4)
         else:
@@ -116,7 +118,7 @@ class Drill:
                 seen = await run(scenario, arm, plan, seed, logs, lambda _: bar.advance(task))
             except LabError as error:  # the other arms' figures are still worth having
                 results.failed = True
-                self._note(results, f"{label}: {error}")
+                self._note(f"{label}: {error}")
                 return
         results.failed |= bool(seen.dead)
         results.runs.append(score(name, seed, scenario, plan, seen))

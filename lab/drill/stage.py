@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from random import Random
 
+import aiohttp
+
+from lab.errors import LabError
 from lab.fleet.gateways import Gateway, api_keys, merged, policy_for, start_redis
+from lab.fleet.metrics import read_metrics
 from lab.fleet.peers import start_peer
 from lab.fleet.processes import Child, Processes
 from lab.fleet.replicas import MODEL, Replica, arguments, start_replicas
@@ -46,12 +50,21 @@ class Stage:
 
     def route(self, call: Call) -> str:
         """A random front, as a load balancer would pick; without one, each replica in turn."""
-        if self.doors and not (call.bypass and self.engines):
+        if self.doors and not call.bypass:
             return self._rng.choice(self.doors)
         return self.engines[next(self._turn) % len(self.engines)]
 
 
-def stage_at(target: Target, scenario: Scenario) -> Stage:
+async def stage_at(processes: Processes, scenario: Scenario, target: Target) -> Stage:
+    """A wrong address is refused here, or it would pass for lost calls or for no waste."""
+    try:
+        async with processes.http.get(f"{target.url}/v1/models", allow_redirects=False):
+            pass  # any answer will do, a 401 too
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise LabError(f"cannot reach {target.url}: {str(error) or 'timed out'}") from None
+    for url in target.engines:
+        if not read_metrics(await processes.get(f"{url}/metrics") or b""):
+            raise LabError(f"--engine {url} serves no metrics")
     headers = {
         member: bearer(target.keys.get(name))
         for name, tenant in scenario.tenants.items()

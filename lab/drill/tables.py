@@ -15,6 +15,10 @@ def _growth(run: Score) -> float | None:
     return (last - middle) / 2**20 if middle and last else None
 
 
+def _left_over(run: Score) -> int | None:
+    return None if run.left_over is None else len(run.left_over)
+
+
 def _count(heading: str, counts: Callable[[Score], dict[str, int]], key: str) -> Column[Score]:
     return Column(heading, lambda run: counts(run).get(key, 0))
 
@@ -44,7 +48,7 @@ _WORK: list[Column[Score]] = [
     Column("executions /call", lambda run: run.executions_per_call, ".2f"),
     Column("preemptions", lambda run: run.preemptions),
     Column("prefix hits", lambda run: run.prefix_hit_rate, ".1%"),
-    Column("gauges not back at 0", lambda run: len(run.left_over)),
+    Column("gauges not back at 0", _left_over),
     Column("proxy CPU s", lambda run: run.front_cpu or None, ".1f"),
     Column("proxy peak MiB", lambda run: max(s.front_rss for s in run.samples) / 2**20 or None),
     Column("MiB gained in second half", _growth, "+.1f"),

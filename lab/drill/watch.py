@@ -2,15 +2,15 @@
 
 import asyncio
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from lab.drill.stage import Stage
+from lab.fleet.metrics import read_metrics
 from lab.fleet.processes import Processes
 from lab.tasks import together
 
@@ -29,16 +29,6 @@ class Sample:
     front_rss: int  # bytes, over all gateways or the peer
 
 
-def read_metrics(page: bytes) -> dict[str, float]:
-    """Labels are summed. An engine's prefix is dropped: TinyGPT's names are otherwise vLLM's."""
-    values: dict[str, float] = defaultdict(float)
-    with suppress(ValueError):
-        for family in text_string_to_metric_families(page.decode()):
-            for sample in family.samples:
-                values[sample.name.rpartition(":")[2]] += sample.value
-    return dict(values)
-
-
 class Watch:
     """Samples a stage. `totals` holds each counter's growth, summed over replicas and restarts."""
 
@@ -46,6 +36,7 @@ class Watch:
         self._processes, self._stage = processes, stage
         self._latest: dict[str, dict[str, float]] = {}
         self._cpu: dict[int, tuple[float, float]] = {}  # by process: at first sight, at last
+        self._has_gauges = bool(stage.gateways)
         self.start = monotonic()
         self.samples: list[Sample] = []
         self.totals: dict[str, float] = {}
@@ -63,6 +54,7 @@ class Watch:
     async def sample(self, patience: float | None = None) -> Sample:
         at = monotonic() - self.start
         engines = await together(self.scrape(url, patience) for url in self._stage.engines)
+        self._has_gauges |= any("num_requests_running" in engine for engine in engines)
         gateways = self._stage.gateways
         pages = await together(self._get(f"{g.admin_url}/status", patience) for g in gateways)
         self.silent = [g.child.name for g, page in zip(gateways, pages, strict=True) if not page]
@@ -77,9 +69,11 @@ class Watch:
         self.samples.append(sample)
         return sample
 
-    async def left_over(self) -> dict[str, float]:
-        """Take a sample, and name the gauges that an idle fleet would have at zero."""
+    async def left_over(self) -> dict[str, float] | None:
+        """Take a sample, and name the gauges that are not back at zero. None if none is served."""
         sample = await self.sample()
+        if not self._has_gauges:
+            return None
         gauges = Counter({"engines": round(sample.engine_waiting + sample.engine_running)})
         for gateway in self._stage.gateways:
             if page := await self._get(f"{gateway.admin_url}/metrics", None):

@@ -6,6 +6,7 @@ It depends on the replicas and on the mix of calls, so it is measured for each a
 import hashlib
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -30,7 +31,8 @@ _SAMPLE = 5000  # calls drawn to learn the mix's mean size
 
 def _cache_file(scenario: Scenario, phase: Phase) -> Path:
     mixes = [(t.share, t.mix or phase.mix) for t in scenario.tenants.values()]
-    subject = (version("tidegate"), engines(scenario.fleet), scenario.shapes, mixes)
+    traffic = (scenario.shapes, scenario.bytes_per_token, mixes)
+    subject = (version("tidegate"), engines(scenario.fleet), traffic)
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return home / "tidegate" / f"capacity-{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}"
 
@@ -54,8 +56,9 @@ async def measure(scenario: Scenario, phase: Phase, folder: Path) -> float:
             for seed, (replica, engine) in enumerate(zip(replicas, options, strict=True))
         )
     file = _cache_file(scenario, phase)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(str(sum(rates)))
+    with suppress(OSError):  # a home that is read-only costs only another measurement
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(str(sum(rates)))
     return sum(rates)
 
 

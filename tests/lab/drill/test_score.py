@@ -24,7 +24,7 @@ def delivered(latency, first_token=None, call=CALL, **more):
 
 
 def scored(records, **counters):
-    seen = Observations(records, [Sample(0, 0, 0, 0, 0)], counters, [], 0, [], {})
+    seen = Observations(records, [Sample(0, 0, 0, 0, 0)], counters, [], [], 0, [], {})
     return score("arm", 1, SCENARIO, Plan([], [("p", 0, 10)]), seen)
 
 
@@ -64,10 +64,16 @@ def test_failures_count_against_every_figure():
 def test_only_a_prefix_shared_on_purpose_is_free():
     reply = b"""{"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 90,
         "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 80}}}"""
-    usage, counters = judge(reply, False, None).usage, {"prompt_tokens_total": 100}
+    usage = judge(reply, False, None).usage
+    counters = {"prompt_tokens_total": 90, "generation_tokens_total": 10}
     assert wasted([delivered(1, usage=usage)], counters) == 0
     sharing = delivered(1, call=replace(CALL, shared_prefix=80), usage=usage)
     assert wasted([sharing], counters) == 0.8
+
+
+def test_waste_is_unknown_unless_prompts_and_outputs_are_both_counted():
+    llama_cpp = {"prompt_tokens_total": 89, "tokens_predicted_total": 500}
+    assert wasted([delivered(1)], llama_cpp) is None
 
 
 def test_a_generator_that_fell_behind_is_reported():
