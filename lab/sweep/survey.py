@@ -10,7 +10,7 @@ from rich.console import Console
 from lab.report.tables import Column, Table, ms, tabulate
 from lab.scenario.schema import Objective
 from lab.sweep.probe import Probe, Size
-from lab.sweep.walls import WALLS, Envelope, Goal, Step, explore
+from lab.sweep.walls import CEILING, WALLS, Envelope, Goal, Step, explore
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ class Survey:
 
     def policy(self) -> str:
         pool: dict[str, object] = {"replicas": [self.url]}
-        if most := max(finding.capacity for finding in self.findings):
+        unbounded = any(finding.envelope.limited_by == CEILING for finding in self.findings)
+        most = 0 if unbounded else max(finding.capacity for finding in self.findings)
+        if most:
             pool["max_concurrency"] = most
         if self.cost_per_hour is not None:
             pool["cost_per_hour"] = self.cost_per_hour

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from lab.report.spread import Spread
 
 WALLS = ("saturation", "objective", "memory", "failures")
+CEILING = "the ceiling of the sweep"  # what limits a capacity when no wall does
 SATURATED = 1.05  # doubling the concurrency adds less than this
 _PRECISION = 0.05  # of a bisection; steps that are closer differ by less than their noise
 
@@ -96,7 +97,7 @@ async def explore(measure: Callable[[int], Awaitable[Step]], goal: Goal, ceiling
     saturated = await search.double(ceiling)
     saturation = saturated.concurrency if saturated else math.inf
     blocked = min(search.walls().values(), default=math.inf)
-    limits = [(ceiling, "the ceiling of the sweep")]
+    limits = [(ceiling, CEILING)]
     if saturated and saturation <= blocked:
         plateau = max(saturated.calls_per_s, search.steps[2 * saturated.concurrency].calls_per_s)
         _, saturation = await search.narrow(lambda step: step.calls_per_s * SATURATED > plateau)

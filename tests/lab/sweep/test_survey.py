@@ -3,6 +3,7 @@ import json
 import subprocess
 
 import pytest
+import yaml
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
@@ -11,8 +12,11 @@ from lab.fleet.processes import Processes, module, url_of
 from lab.fleet.replicas import start_replicas
 from lab.load.prompts import Prompts
 from lab.sweep.probe import Probe, Size
+from lab.sweep.survey import Finding, Survey
+from lab.sweep.walls import explore
 from tests.lab.commands import NOBODY, lab
 from tests.lab.load.test_replies import delta, stream
+from tests.lab.sweep import test_walls
 
 
 @pytest.fixture
@@ -44,6 +48,14 @@ async def test_a_sweep_gives_a_cost_and_a_policy_that_passes_the_check(engine, t
     )
     assert large["envelope"]["capacity"] is None
     assert subprocess.run(module("gateway", "check", tmp_path / "policy.yaml")).returncode == 0
+
+
+@pytest.mark.parametrize(("ceiling", "cap"), [(64, 23), (16, None)])
+async def test_the_policy_caps_an_engine_at_a_wall_and_never_at_the_ceiling(ceiling, cap):
+    found = [await explore(test_walls.engine(fits=n), test_walls.LOOSE, ceiling) for n in (23, 5)]
+    findings = [Finding.of(Size(1, 1), envelope, None) for envelope in found]
+    policy = yaml.safe_load(Survey(NOBODY, "m", test_walls.LOOSE, None, findings).policy())
+    assert policy["pools"]["m"].get("max_concurrency") == cap
 
 
 def test_an_engine_that_is_not_there(tmp_path):
