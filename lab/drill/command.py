@@ -77,6 +77,7 @@ def run(
 
 def _keys(scenario: Scenario, pairs: list[str]) -> dict[str, str]:
     keys = {tenant: key for tenant, _, key in (pair.partition("=") for pair in pairs)}
-    if not (keys.keys() <= scenario.tenants.keys() and all(map(str.isprintable, keys.values()))):
+    usable = all(key and key.isprintable() for key in keys.values())
+    if not (usable and keys.keys() <= scenario.tenants.keys()):
         raise LabError(f"--key takes TENANT=KEY; the tenants are: {', '.join(scenario.tenants)}")
     return keys

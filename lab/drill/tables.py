@@ -35,6 +35,7 @@ _DELIVERY: list[Column[Score]] = [
 ]
 _LATENCY: list[Column[Score]] = [
     Column("served on time", lambda run: _share(run.total.on_time, run.total.delivered), ".1%"),
+    Column("call p50", lambda run: ms(run.total.median_latency), missing="never"),
     Column("first token p50", lambda run: ms(run.total.first_token.p50)),
     Column("first token p95", lambda run: ms(run.total.first_token.p95)),
     Column("first token p99", lambda run: ms(run.total.first_token.p99)),

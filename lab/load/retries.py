@@ -20,6 +20,7 @@ def pause_before_retry(
 
 
 def _hint(headers: Mapping[str, str]) -> float:
+    """Unlike the SDK it reads no HTTP date, and backs off as if there were no hint."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             return float(headers[name]) * unit

@@ -23,14 +23,16 @@ class Table:
     labels: int = 1  # how many of the columns name the row
 
     def show(self, console: Console) -> None:
-        table = RichTable(title=self.title, title_justify="left", box=box.SIMPLE_HEAD)
-        table.title_style, table.collapse_padding, table.pad_edge = "bold", True, False
+        console.print(self.title, style="bold")
+        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table.collapse_padding = True
         for index, heading in enumerate(self.header):
             label = index < self.labels
             table.add_column(heading, justify="left" if label else "right", overflow="fold")
         for row in self.rows:
             table.add_row(*row)
         console.print(table)
+        console.line()
 
 
 @dataclass(frozen=True)

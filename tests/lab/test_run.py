@@ -166,6 +166,7 @@ def test_a_peer_that_is_not_installed_is_skipped(tmp_path):
         (["storm", "--arm=envoy"], "the arms are: retries-off"),
         (["storm", "--target", NOBODY], "needs --capacity"),
         (["tiers", "--target", NOBODY, "--set=client.bypass=0.5"], "give --engine"),
+        (["tiers", "--target", NOBODY, "--key=high"], "takes TENANT=KEY"),
         (["tiers", "--key=high=secret"], "belong to a --target"),
         (["tiers", "--target=gateway"], "is not a URL"),
     ],

@@ -61,6 +61,11 @@ def test_failures_count_against_every_figure():
     assert run.warnings == []
 
 
+def test_unstreamed_calls_have_a_latency_to_show():
+    [latency] = [t for t in tables({"a": [scored([delivered(1.5)])]}) if "Latency" in t.title]
+    assert dict(zip(latency.header, *latency.rows, strict=True))["call p50"] == "1,500"
+
+
 def test_only_a_prefix_shared_on_purpose_is_free():
     reply = b"""{"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 90,
         "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 80}}}"""
