@@ -21,6 +21,11 @@ class Shape:
     context: int
     norm_epsilon: float
 
+    @property
+    def sharing(self) -> int:
+        """How many query heads share a KV head."""
+        return self.heads // self.kv_heads
+
     def weights(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Every weight's name, as in transformers' `LlamaForCausalLM`, and its size."""
         queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width

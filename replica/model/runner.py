@@ -1,7 +1,8 @@
 """The runner of a real model. Steps are computed on one thread, so the event loop stays free."""
 
+import asyncio
 import random
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -9,9 +10,9 @@ from replica.blocks import BlockPool
 from replica.errors import StartupError
 from replica.model import hub, tinygpt
 from replica.model.checkpoint import Checkpoint
+from replica.model.graph import check_device
 from replica.model.llama import Llama
 from replica.model.sampler import sample
-from replica.model.thread import StepThread
 from replica.request import Request
 from replica.sequence import Plan, Sampling, Sequence
 
@@ -29,10 +30,10 @@ class TorchRunner:
     ) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.context = context or checkpoint.shape.context
-        self.model = Llama(checkpoint, pool.blocks, pool.block_size, torch.device(device))
+        self.model = Llama(checkpoint, pool, device, threads)
         self._mask = torch.full([checkpoint.shape.vocabulary], UNSAYABLE, device=device)
         self._mask[list(checkpoint.sayable or range(checkpoint.shape.vocabulary))] = 0
-        self._thread = StepThread(partial(torch.set_num_threads, threads))
+        self._thread = ThreadPoolExecutor(1, "step")
 
     def sequence(self, request: Request) -> Sequence:
         prompt, max_tokens = request.tokenise(self.tokenizer, self.context)
@@ -45,31 +46,19 @@ class TorchRunner:
         return Sequence(prompt, max_tokens, sampling)
 
     async def run(self, plan: Plan) -> list[int]:
-        return await self._thread.call(partial(self.step, plan))
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self.step, plan)
 
     def step(self, plan: Plan) -> list[int]:
-        with torch.inference_mode():
-            logits = self.model.logits(plan).add_(self._mask)
-            return sample(logits, [chunk.sequence for chunk in plan])
+        logits = self.model.logits(plan).add_(self._mask)
+        return sample(logits, [chunk.sequence for chunk in plan])
 
 
 def load(
     model: str, pool: BlockPool, context: int | None, device: str, threads: int
 ) -> TorchRunner:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("--device cuda needs a GPU and a CUDA build of torch")
-    torch.set_num_threads(threads)
-    _keep_freed_memory()
+    check_device(device)
+    torch.set_num_threads(1)  # its threads would compete with those of ONNX Runtime
     checkpoint = tinygpt.checkpoint() if model == "tinygpt" else hub.checkpoint(model)
     if context and context > checkpoint.shape.context:
         raise StartupError(f"--max-context is over this model's {checkpoint.shape.context} tokens")
     return TorchRunner(checkpoint, pool, context, device, threads)
-
-
-def _keep_freed_memory() -> None:
-    """Spare each prefill step thousands of page faults on the memory that the last one freed.
-
-    glibc keeps up to twice the largest block, under 32 MiB, that it has seen freed: see the dynamic
-    threshold in mallopt(3). This block is never touched, so other allocators lose nothing by it.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)

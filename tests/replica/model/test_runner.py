@@ -11,7 +11,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from replica.blocks import BlockPool
 from replica.model import tinygpt
-from replica.model.llama import kernel_rows
 from replica.model.runner import TorchRunner
 from replica.scheduler import Scheduler
 from replica.sequence import Sequence
@@ -108,11 +107,6 @@ def test_greedy_output_is_that_of_a_plain_forward_pass(
     assert bool(scheduler.counters.prefix_cache_hits) == prefix_cache
     for sequence in sequences:
         assert_greedy(reference, sequence)
-
-
-def test_steps_of_every_size_share_few_kernels_and_little_padding():
-    assert len({kernel_rows(rows) for rows in range(1, 513)}) == 56
-    assert all(rows <= kernel_rows(rows) < rows * 1.125 for rows in range(1, 4097))
 
 
 def poisoned(checkpoint):
