@@ -26,13 +26,26 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """Invert the cumulative distribution, cut after the likeliest tokens that reach top-p."""
     settings = [[s.sampling.temperature, s.sampling.top_p, _uniform(s)] for s in sequences]
     temperature, top_p, uniform = logits.new_tensor(settings).chunk(3, dim=1)
-    probabilities, tokens = (logits / temperature).softmax(dim=1).sort(dim=1, descending=True)
-    cumulative = probabilities.cumsum(dim=1)
-    nucleus = cumulative.gather(1, torch.searchsorted(cumulative, top_p * cumulative[:, -1:]))
-    return tokens.gather(1, torch.searchsorted(cumulative, uniform * nucleus)).squeeze(1)
+    probabilities = (logits / temperature).softmax(dim=1)
+    # Sorting a large vocabulary can take longer than the model does, so only top-p pays for it.
+    if rows := [row for row, each in enumerate(sequences) if each.sampling.top_p < 1]:
+        probabilities[rows] = _nucleus(probabilities[rows], top_p[rows])
+    return _quantile(probabilities, uniform).squeeze(1)
+
+
+def _nucleus(probabilities: Tensor, top_p: Tensor) -> Tensor:
+    """Keep only the likeliest tokens that reach top-p, and any that tie with the last of them."""
+    ranked = probabilities.sort(dim=1, descending=True).values
+    least = ranked.gather(1, _quantile(ranked, top_p))
+    return probabilities.where(probabilities >= least, 0)
+
+
+def _quantile(weights: Tensor, share: Tensor) -> Tensor:
+    """The first place in each row at which the running sum reaches a share of the total."""
+    cumulative = weights.cumsum(dim=1)
+    return torch.searchsorted(cumulative, share * cumulative[:, -1:])
 
 
 def _uniform(sequence: Sequence) -> float:

@@ -37,3 +37,10 @@ def test_tokens_are_drawn_from_the_right_distribution(temperature, top_p, weight
 def test_a_row_that_is_not_finite_fails_alone(temperature, bad, device):
     logits = torch.tensor([[99, 0], [bad, 0], [0, 99]], device=device)
     assert sample(logits, [Sequence([0], 1, Sampling(temperature))] * 3) == [0, FAILED, 1]
+
+
+def test_a_draw_does_not_depend_on_the_settings_of_its_neighbours(device):
+    settings = [(1, 1), (0, 1), (2, 0.7), (0.5, 0.9)] * 25
+    sequences = [Sequence([0], 1, Sampling(*each, seed)) for seed, each in enumerate(settings)]
+    logits = LOGITS.repeat(len(sequences), 1).to(device)
+    assert sample(logits, sequences) == [sample(logits[:1], [each])[0] for each in sequences]
