@@ -9,13 +9,14 @@ import typer
 import uvloop
 from typer import Option
 
+from replica.api import Api
 from replica.blocks import BlockPool
 from replica.engine import Engine, Runner, Shedding
 from replica.errors import StartupError
 from replica.faults import Faults
 from replica.metrics import Detail
 from replica.scheduler import Scheduler
-from replica.server import Api, serve
+from replica.server import serve
 from replica.sim import SimRunner
 from replica.timing import Timing
 

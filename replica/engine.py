@@ -6,15 +6,15 @@ arrive, leave and are measured while a step is being computed.
 
 import asyncio
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from replica.errors import RequestError
+from replica.execution import Execution
 from replica.request import Request
 from replica.scheduler import Scheduler
 from replica.sequence import Finish, Plan, Sequence
-from replica.text import StopStrings, Tokenizer
+from replica.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -43,51 +43,6 @@ class Shedding:
         return (self.waiting is not None and len(scheduler.waiting) >= self.waiting) or (
             self.kv is not None and scheduler.pool.usage >= self.kv
         )
-
-
-class Delta(NamedTuple):
-    text: str
-    output_tokens: int  # so far
-    finish: Finish | None
-
-
-class Execution:
-    """A sequence's output as text, from the engine to one reader."""
-
-    def __init__(self, sequence: Sequence, decode: Callable[[int], str], request: Request) -> None:
-        self.sequence = sequence
-        self.error = ""
-        self._decode = decode
-        self._stops = StopStrings(request.stops)
-        self._streamed = bool(request.stream)
-        self._deltas: list[Delta] = []
-        self._readable = asyncio.Event()
-
-    async def read(self) -> list[Delta]:
-        """What is new, a delta per token. An unstreamed execution is readable once, at its end."""
-        await self._readable.wait()
-        self._readable.clear()
-        deltas, self._deltas = self._deltas, []
-        return deltas
-
-    def advance(self) -> Finish | None:
-        """Pass on the sequence's newest token. Returns the reason to end, if there is one."""
-        finish = self.sequence.finish
-        text = self._stops.feed(self._decode(self.sequence.tokens[-1]), last=bool(finish))
-        if self._stops.stopped:
-            finish = "stop"
-        if text or finish:
-            self._put(text, finish)
-        return finish
-
-    def fail(self, error: str) -> None:
-        self.error = error
-        self._put("", "error")
-
-    def _put(self, text: str, finish: Finish | None) -> None:
-        self._deltas.append(Delta(text, self.sequence.output_tokens, finish))
-        if self._streamed or finish:
-            self._readable.set()
 
 
 class Engine:
@@ -140,7 +95,7 @@ class Engine:
             try:
                 while plan := self.scheduler.plan():
                     self._deliver(self.scheduler.commit(plan, await self.runner.run(plan)))
-                    await asyncio.sleep(0)  # readers write now, not in a fight for the GIL later
+                    await asyncio.sleep(0)  # handlers write before a step competes for the GIL
             except Exception as error:
                 # A device that has raised once (a CUDA error, say) cannot be trusted again.
                 log.exception("a step failed")

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from replica.engine import Delta, Execution
+from replica.execution import Delta, Execution
 from replica.request import ChatRequest, Request, StreamOptions
 
 _DONE = b"data: [DONE]\n\n"

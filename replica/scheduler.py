@@ -59,16 +59,18 @@ class Scheduler:
         candidates = iter(list(self.running))
         while budget:
             sequence = next(candidates, None)
-            if sequence is None and self.counters.preemptions == preemptions:
+            short_of_kv = self.counters.preemptions > preemptions
+            if sequence is None and not short_of_kv:
                 sequence = self._start_next()
-            if sequence is None or sequence not in self.running:
+            if sequence is None or sequence not in self.running:  # or preempted just now
                 break
             start, length = sequence.computed, len(sequence.tokens)
             end = min(length, start + budget)
             if not self._make_room(sequence, end):
                 break
-            decodes = start == length - 1 >= sequence.prompt_tokens
-            plan.append(Chunk(sequence, start, end, sequence.blocks, decodes, end == length))
+            decodes = start == length - 1 and sequence.output_tokens > 0
+            samples = end == length
+            plan.append(Chunk(sequence, start, end, sequence.blocks, decodes, samples))
             budget -= end - start
         return plan
 

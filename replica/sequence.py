@@ -32,8 +32,8 @@ class Sequence:
         self.prompt_tokens = len(self.tokens)
         self.max_tokens = max_tokens
         self.sampling = sampling or Sampling()
-        self.finish_at_limit: Finish = "length"
-        self.arrived = 0.0
+        self.finish_at_limit: Finish = "length"  # "stop" for a script that ends by itself
+        self.arrived = 0.0  # on the timing model's clock
 
         self.computed = 0
         self.blocks: list[int] = []

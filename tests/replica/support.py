@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from replica.api import Api
 from replica.blocks import BlockPool
 from replica.engine import Engine, Shedding
 from replica.faults import Faults
 from replica.scheduler import Scheduler
-from replica.server import Api, listening
+from replica.server import listening
 from replica.sim import SimRunner
 from replica.timing import Timing
 

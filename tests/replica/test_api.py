@@ -4,17 +4,18 @@ import io
 import openai
 import pytest
 
+from replica.api import MAX_BODY
 from replica.blocks import BlockPool
 from replica.engine import Shedding
 from replica.metrics import Detail
 from replica.script import directive, reply
-from replica.server import MAX_BODY
 from tests.replica.support import CHAT, COMPLETIONS, events, serving, until, user
 
 PROMPT = f"Héllo {directive(20)}"
 PROMPT_BYTES = len(PROMPT.encode())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK discourages /v1/completions
 async def test_the_openai_sdk_reads_every_kind_of_reply(sim):
     async with openai.AsyncOpenAI(base_url=f"{sim.url}/v1", api_key="any") as sdk:
         parts = [user([{"type": "text", "text": PROMPT}])]
