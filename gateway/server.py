@@ -11,23 +11,19 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
-from aiohttp import web
+from yarl import URL
 
 from gateway.api.admin import Admin
 from gateway.api.proxy import Proxy
 from gateway.config.addresses import split_listen
 from gateway.config.schema import Policy, Tls
 from gateway.core import Core
+from gateway.http.server import BACKLOG, KEEP_ALIVE, serving
 from gateway.reload import Reloader
 from gateway.telemetry.observer import Observer
 from gateway.workers import Siblings
 
 log = logging.getLogger(__name__)
-
-BACKLOG = 4096
-KEEP_ALIVE = 620.0
-"""For a connection's next request, the first included, to have sent all its headers. It is longer
-than load balancers keep idle connections, so that they are the ones to close."""
 
 
 class Sockets(NamedTuple):
@@ -60,6 +56,7 @@ def _listen(address: str, count: int) -> list[socket.socket]:
 
 def _give_up_on_deaf_peers(listener: socket.socket) -> None:
     """Closing a connection waits for its last bytes to be taken, which a client may never do."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux; connections inherit it
         listener.setsockopt(socket.IPPROTO_TCP, option, round(KEEP_ALIVE * 1000))
 
@@ -101,22 +98,17 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def running(self, sockets: Sockets) -> AsyncIterator[None]:
-        core = self.core
+        core, (client_tls, admin_tls) = self.core, self._tls
         await core.start()
-        admin = Admin(core, self.observer)
-        options = {"access_log": None, "logger": _quiet(), "keepalive_timeout": KEEP_ALIVE}
-        options["auto_decompress"] = False  # aiohttp inflates even a refused body, and on the loop
-        clients = web.Server(self.proxy, handler_cancellation=True, **options)  # type: ignore[arg-type]
-        runners = (
-            web.ServerRunner(clients, shutdown_timeout=1),
-            web.AppRunner(admin.application(), shutdown_timeout=1, **options),  # type: ignore[arg-type]
-        )
-        try:
-            for runner, listener, tls in zip(runners, sockets, self._tls, strict=True):
-                await runner.setup()
-                await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
-            sites = [next(iter(runner.sites)).name for runner in runners]
-            log.info("serving clients on %s and operators on %s", *sites)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.observer.close)
+            stack.push_async_callback(core.close)
+            await stack.enter_async_context(
+                Admin(core, self.observer).serving(sockets.admin, admin_tls)
+            )
+            await stack.enter_async_context(serving(self.proxy, sockets.clients, client_tls))
+            stack.callback(core.end_calls)
+            log.info("serving clients on %s and operators on %s", *map(_url, sockets, self._tls))
             async with asyncio.TaskGroup() as group:
                 jobs = [core.run(), self.observer.run()]
                 if self.reloader:
@@ -128,12 +120,6 @@ class Server:
                 await self._drain()
                 for task in tasks:
                     task.cancel()
-        finally:
-            core.end_calls()
-            for runner in runners:
-                await runner.cleanup()
-            await core.close()
-            await self.observer.close()
 
     async def _drain(self) -> None:
         core = self.core
@@ -159,14 +145,6 @@ def _context(tls: Tls | None) -> ssl.SSLContext | None:
     return context
 
 
-def _quiet() -> logging.Logger:
-    """For aiohttp, whose errors quote the offending line of a request, which may hold a key."""
-    logger = logging.getLogger("gateway.http")
-    logger.addFilter(_without_quotation)
-    return logger
-
-
-def _without_quotation(record: logging.LogRecord) -> bool:
-    if record.exc_info and (kind := record.exc_info[0]):
-        record.msg, record.exc_info = f"{record.msg}: {kind.__name__}", None
-    return True
+def _url(listener: socket.socket, tls: ssl.SSLContext | None) -> URL:
+    host, port = listener.getsockname()[:2]
+    return URL.build(scheme="https" if tls else "http", host=host, port=port)

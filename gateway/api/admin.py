@@ -1,5 +1,10 @@
 """The listener for operators: metrics, status, the dashboard, and draining."""
 
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import msgspec
@@ -8,6 +13,7 @@ from aiohttp import web
 from gateway.api.guard import guard
 from gateway.config.addresses import replica_url
 from gateway.core import Core
+from gateway.http.server import KEEP_ALIVE, LAST_WORDS
 from gateway.telemetry.observer import Observer
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
@@ -31,7 +37,26 @@ class Admin:
         self._files = {f"/{file.name}": file for file in _DASHBOARD.iterdir()}
         self._files["/"] = self._files["/index.html"]
 
-    def application(self) -> web.Application:
+    @contextlib.asynccontextmanager
+    async def serving(
+        self, listener: socket.socket, tls: ssl.SSLContext | None
+    ) -> AsyncIterator[None]:
+        runner = web.AppRunner(
+            self._application(),
+            access_log=None,
+            logger=_quiet(),
+            keepalive_timeout=KEEP_ALIVE,
+            shutdown_timeout=LAST_WORDS,
+            auto_decompress=False,  # aiohttp inflates even a refused body, and on the loop
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, ssl_context=tls).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    def _application(self) -> web.Application:
         app = web.Application(middlewares=[guard(lambda: self._core.policy.admin)])
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/status", self._status)
@@ -69,3 +94,16 @@ class Admin:
         calls = sum(len(gate.flights) + gate.elsewhere.flights for gate in gates)
         answer = {"replica": url, "drained": on, "calls": calls, "state": core.state.health}
         return web.json_response(answer)
+
+
+def _quiet() -> logging.Logger:
+    """For aiohttp, whose errors quote the offending line of a request, which may hold a key."""
+    logger = logging.getLogger(__name__)
+    logger.addFilter(_without_quotation)
+    return logger
+
+
+def _without_quotation(record: logging.LogRecord) -> bool:
+    if record.exc_info and (kind := record.exc_info[0]):
+        record.msg, record.exc_info = f"{record.msg}: {kind.__name__}", None
+    return True

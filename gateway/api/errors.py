@@ -3,8 +3,8 @@
 import math
 
 import msgspec
-from aiohttp import web
 
+from gateway.calls.output import Reply
 from gateway.policy.reasons import Reason, Refusal
 from gateway.wire import sse
 from gateway.wire.endpoints import Api
@@ -50,22 +50,18 @@ _ANTHROPIC_TYPES = {
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def error_response(refusal: Refusal, api: Api | None) -> web.Response:
+def error_reply(refusal: Refusal, api: Api | None) -> Reply:
     status = MEANINGS[refusal.reason][0]
-    headers = {"Content-Type": "application/json", "x-tidegate-reason": refusal.reason.value}
+    headers = [("Content-Type", "application/json"), ("x-tidegate-reason", refusal.reason)]
     if status in (429, 503):
         pause = refusal.retry_after or 1.0
-        headers |= {
-            "Retry-After": str(math.ceil(pause)),
-            "retry-after-ms": str(math.ceil(pause * 1000)),
-        }
+        headers.append(("Retry-After", str(math.ceil(pause))))
+        headers.append(("retry-after-ms", str(math.ceil(pause * 1000))))
     elif status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
+        headers.append(("WWW-Authenticate", "Bearer"))
     elif refusal.reason is Reason.REPLY_TOO_LARGE:
-        headers["x-should-retry"] = "false"
-    return web.Response(
-        status=status, body=msgspec.json.encode(_body(refusal, api)), headers=headers
-    )
+        headers.append(("x-should-retry", "false"))
+    return Reply(status, headers, msgspec.json.encode(_body(refusal, api)))
 
 
 def error_event(refusal: Refusal, api: Api | None) -> bytes:

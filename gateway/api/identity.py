@@ -2,15 +2,16 @@
 
 import hashlib
 import math
+from itertools import repeat
 
-from aiohttp import web
-from multidict import CIMultiDictProxy
 from xxhash import xxh3_128
 
 from gateway.calls.attempt import Caller
 from gateway.config.schema import ANONYMOUS, Policy
 from gateway.config.tenants import hash_key
+from gateway.http.message import Request
 from gateway.policy.reasons import Reason, Refused
+from gateway.wire.headers import Fields
 
 MAX_KEY = 255
 _SHAPE_OUTPUT = (
@@ -19,9 +20,9 @@ _SHAPE_OUTPUT = (
 )
 
 
-def authenticate(headers: CIMultiDictProxy[str], policy: Policy) -> tuple[str, str]:
+def authenticate(headers: Fields, policy: Policy) -> tuple[str, str]:
     """The caller's tenant, and the hash of its credential."""
-    authorization, api_key = headers.get("Authorization", ""), headers.get("x-api-key", "")
+    authorization, api_key = headers.get("authorization", ""), headers.get("x-api-key", "")
     if not policy.tenants:
         return ANONYMOUS, hash_key(f"{authorization}\n{api_key}")
     scheme, _, bearer = authorization.partition(" ")
@@ -31,15 +32,15 @@ def authenticate(headers: CIMultiDictProxy[str], policy: Policy) -> tuple[str, s
     raise Refused.because(Reason.UNAUTHORIZED)
 
 
-def identify(request: web.BaseRequest, credential: str, body: bytes) -> Caller:
+def identify(request: Request, credential: str, body: bytes) -> Caller:
     headers = request.headers
-    kind, _, boundary = headers.get("Content-Type", "").partition("boundary=")
+    kind, _, boundary = headers.get("content-type", "").partition("boundary=")
     if kind.startswith("multipart/"):  # a form gets a new boundary with each attempt
         body = body.replace(b"--" + _bytes(boundary.strip('"')), b"--")
-    shape = "\n".join([request.method, kind, *[headers.get(name, "") for name in _SHAPE_OUTPUT]])
+    shape = "\n".join([request.method, kind, *map(headers.get, _SHAPE_OUTPUT, repeat(""))])
     # The fast hash covers the bulk. A collision in it is between one caller's own requests.
-    fingerprint = _digest(credential, request.raw_path, shape, xxh3_128(body).hexdigest())
-    key = headers.get("Idempotency-Key")
+    fingerprint = _digest(credential, request.target, shape, xxh3_128(body).hexdigest())
+    key = headers.get("idempotency-key")
     if key is not None:
         if len(key) > 1 and key[0] == key[-1] == '"':
             key = key[1:-1].replace('\\"', '"').replace("\\\\", "\\")
@@ -65,7 +66,7 @@ def _seconds(text: str | None) -> float | None:
 
 
 def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+    return text.encode("utf-8", "surrogateescape")
 
 
 def _digest(*parts: str) -> str:

@@ -5,15 +5,14 @@ import contextlib
 import re
 import zlib
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from gateway.api.identity import identify
 from gateway.calls.attempt import Attempt
-from gateway.config.schema import Policy
+from gateway.config.schema import Limits, Policy
 from gateway.core import Core
+from gateway.http.message import Broken, Request
+from gateway.http.writer import Writer
 from gateway.policy.account import PRIORITIES, Account
-from gateway.policy.reasons import Reason, Refusal, Refused
+from gateway.policy.reasons import Reason, Refused
 from gateway.telemetry import families as m
 from gateway.wire import headers
 from gateway.wire.endpoints import ENDPOINTS, Api
@@ -28,7 +27,9 @@ class Intake:
         self._uploading = core.tally.samples[m.UPLOAD_BYTES]
         self._uploading[()] = 0
 
-    async def read(self, request: web.BaseRequest, account: Account, credential: str) -> Attempt:
+    async def read(
+        self, request: Request, writer: Writer, account: Account, credential: str
+    ) -> Attempt:
         policy, path = self._core.policy, request.path
         api, stored = _route(request.method, path)
         asked = request.headers.get("x-tidegate-priority", "high").lower()
@@ -36,9 +37,12 @@ class Intake:
             raise Refused.because(
                 Reason.INVALID_REQUEST, "x-tidegate-priority: high, normal or low"
             )
-        body = await self._read_body(request, policy)
+        body = request.take() if request.complete else await self._upload(request, writer, policy)
+        if body and request.headers.get("content-encoding", "identity").lower() != "identity":
+            body = await asyncio.to_thread(_inflate, body, policy.limits.body)
+        _check_size(len(body), policy.limits)
         session = request.headers.get("x-session-id")
-        summary = summarise(api, body, request.headers.get("Content-Type", ""), session)
+        summary = summarise(api, body, request.headers.get("content-type", ""), session)
         principal = account.name if policy.tenants else credential
         pool, pinned = summary.model, None
         if (response := stored or summary.previous_response) is not None:
@@ -48,7 +52,7 @@ class Intake:
             pool = next(iter(policy.pools))
         elif pool is None or pool not in policy.pools:
             raise Refused.because(Reason.UNKNOWN_MODEL, "GET /v1/models lists them")
-        query = request.rel_url.raw_query_string
+        query = request.query
         if not query.isascii():
             raise Refused.because(Reason.INVALID_REQUEST, "the query is not percent-encoded")
         return Attempt(
@@ -73,41 +77,36 @@ class Intake:
             raise Refused.because(Reason.UNKNOWN_RESPONSE)
         return binding
 
-    async def _read_body(self, request: web.BaseRequest, policy: Policy) -> bytes:
-        limits, content, parts, size = policy.limits, request.content, [], 0
-        too_large = (request.content_length or 0) > limits.body
-        if not too_large and request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
+    async def _upload(self, request: Request, writer: Writer, policy: Policy) -> bytes:
+        """Wait for a body that did not come with its headers."""
+        limits, parts, size = policy.limits, [], 0
+        _check_size(int(request.headers.get("content-length", 0)), limits)
+        writer.invite_body()
         try:
-            async with asyncio.timeout(None if content.is_eof() else policy.timeouts.upload):
-                while not too_large and not content.at_eof():
-                    parts.append(await content.readany())
-                    size += len(parts[-1])
-                    self._uploading[()] += len(parts[-1])
-                    too_large = size > limits.body
-                    if (
-                        self._uploading[()] > max(limits.uploads, limits.body)
-                        and not content.at_eof()
-                    ):
-                        raise Refused(
-                            Refusal(Reason.UPLOADS_FULL, f"limits.uploads={limits.uploads}")
-                        )
-            body = b"" if too_large else b"".join(parts)
-            if body and request.headers.get("Content-Encoding", "identity").lower() != "identity":
-                body = await asyncio.to_thread(_inflate, body, limits.body)
+            async with asyncio.timeout(policy.timeouts.upload):
+                while True:
+                    parts.append(part := request.take())
+                    size += len(part)
+                    self._uploading[()] += len(part)
+                    _check_size(size, limits)
+                    if request.complete:
+                        return b"".join(parts)
+                    if part and self._uploading[()] > max(limits.uploads, limits.body):
+                        limit = f"limits.uploads={limits.uploads}"
+                        raise Refused.because(Reason.UPLOADS_FULL, limit)
+                    await request.news()
         except TimeoutError:
             limit = f"timeouts.upload={policy.timeouts.upload:g}s"
             raise Refused.because(Reason.UPLOAD_TIMEOUT, limit) from None
-        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-            raise Refused.because(
-                Reason.INVALID_REQUEST, "the body is cut short or garbled"
-            ) from None
+        except Broken:
+            raise Refused.because(Reason.INVALID_REQUEST, "the body's chunks are garbled") from None
         finally:
             self._uploading[()] -= size
-        if too_large or len(body) > limits.body:
-            raise Refused.because(Reason.BODY_TOO_LARGE, f"limits.body={limits.body}")
-        return body
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size > limits.body:
+        raise Refused.because(Reason.BODY_TOO_LARGE, f"limits.body={limits.body}")
 
 
 def _inflate(body: bytes, limit: int) -> bytes:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from time import monotonic
 
-from aiohttp import web
-
 from gateway.api import cors, local
-from gateway.api.errors import MEANINGS, error_response
+from gateway.api.errors import MEANINGS, error_reply
 from gateway.api.identity import authenticate
 from gateway.api.intake import Intake
 from gateway.api.relay import relay
 from gateway.calls.call import Line
 from gateway.core import Core
+from gateway.http.message import Request
+from gateway.http.writer import Writer
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.telemetry import families as m
 from gateway.telemetry.access_log import Record
@@ -37,54 +37,51 @@ class Proxy:
         self._intake = Intake(core)
         self._numbers = itertools.count()
 
-    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        core, request_id = self._core, request.headers.get("x-request-id", "")
-        if not _REQUEST_ID.fullmatch(request_id):
+    async def __call__(self, request: Request, writer: Writer) -> None:
+        core, request_id = self._core, request.headers.get("x-request-id")
+        if not (request_id and _REQUEST_ID.fullmatch(request_id)):
             request_id = f"req-{core.state.name}-{next(self._numbers)}"
-        ours = [("x-request-id", request_id), *cors.headers(request, core.policy.cors)]
+        writer.headers = [("x-request-id", request_id), *cors.headers(request, core.policy.cors)]
         if core.stopping:
-            ours.append(("Connection", "close"))
-        if (response := local.unauthenticated(request, core)) is None:
-            response = await self._attempt(request, request_id, ours)
-        if not response.prepared:
-            response.headers.extend(ours)
-        return response
+            writer.keep_alive = False
+        if reply := local.unauthenticated(request, core):
+            writer.send(*reply)
+        else:
+            await self._attempt(request, writer, request_id)
 
-    async def _attempt(
-        self, request: web.BaseRequest, request_id: str, ours: list[tuple[str, str]]
-    ) -> web.StreamResponse:
+    async def _attempt(self, request: Request, writer: Writer, request_id: str) -> None:
         core, arrived, line, refusal = self._core, monotonic(), None, None
         record = Record(datetime.now(UTC), request_id, outcome="abandoned")
-        api = (
-            Api.MESSAGES if request.path.startswith("/v1/messages") else ENDPOINTS.get(request.path)
-        )
+        path = request.path
+        api = Api.MESSAGES if path.startswith("/v1/messages") else ENDPOINTS.get(path)
         self.open[()] += 1
         try:
             record.tenant, credential = authenticate(request.headers, core.policy)
-            if (response := local.models(request, core)) is not None:
+            if reply := local.models(request, core):
                 record.path, record.outcome, record.status = "/v1/models", "answered", 200
-                return response
+                writer.send(*reply)
+                return
             account = core.scheduler.accounts[record.tenant]
-            attempt = await self._intake.read(request, account, credential)
-            record.path, record.pool = request.path, attempt.pool
+            attempt = await self._intake.read(request, writer, account, credential)
+            record.path, record.pool = path, attempt.pool
             record.priority, record.retry = attempt.priority.label, attempt.caller.retries or None
             line = await core.switchboard.connect(attempt)
             del attempt  # a follower's copy of the body need not live as long as its stream
             reply = await line.reader.reply()
             record.status = reply.status
-            response, refusal = await relay(
-                request, reply, line, api, ours, core.policy.timeouts.write
-            )
-            return response
+            refusal = await relay(writer, reply, line, api, core.policy.timeouts.write)
         except Refused as refused:
             refusal = refused.refusal
+            writer.send(*error_reply(refusal, api))
         except ConnectionError:
-            return web.Response(status=499)
+            writer.close(patience=0)
         except Exception:
             log.exception("request %s failed inside the gateway", request_id)
             refusal = Refusal(Reason.INTERNAL_ERROR)
-            if request.writer.output_size and request.transport:  # too late for another status
-                request.transport.abort()
+            if writer.begun:  # too late for another status
+                writer.close(patience=0)
+            else:
+                writer.send(*error_reply(refusal, api))
         finally:
             self.open[()] -= 1
             if line is not None:
@@ -93,10 +90,9 @@ class Proxy:
                     record.outcome = "delivered" if (record.status or 0) < 300 else "replica_error"
             record.seconds = round(monotonic() - arrived, 4)
             self._report(record, request, line, refusal)
-        return error_response(refusal, api)
 
     def _report(
-        self, record: Record, request: web.BaseRequest, line: Line | None, refusal: Refusal | None
+        self, record: Record, request: Request, line: Line | None, refusal: Refusal | None
     ) -> None:
         core, tenant = self._core, record.tenant or ""
         samples = core.tally.samples

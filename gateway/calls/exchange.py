@@ -11,46 +11,23 @@ from dataclasses import dataclass
 from time import monotonic
 
 from gateway.calls.call import Call
+from gateway.calls.failure import Failure, answered, too_large
 from gateway.calls.output import Reply
+from gateway.calls.stream import Stream
 from gateway.config.schema import Policy
+from gateway.http.client import Response, Unreachable
+from gateway.http.message import Broken
 from gateway.policy.reasons import Reason
 from gateway.policy.scheduler import Landing
 from gateway.policy.ticket import Flight
-from gateway.upstream.client import Unreachable
-from gateway.upstream.connection import Broken, Connection
 from gateway.upstream.member import Member
-from gateway.wire import headers, sse
+from gateway.wire import headers
 from gateway.wire.continuation import Continuation
 from gateway.wire.endpoints import Api
 from gateway.wire.replies import InBandError, Transcript
 from gateway.wire.request import with_fields
 
 FALLBACK_HEADER = "x-tidegate-fallback"
-
-
-@dataclass
-class Failure(Exception):
-    landing: Landing
-    detail: str = ""
-    reason: Reason = Reason.REPLICA_FAILED
-    reply: Reply | None = None
-    """The replica's own answer, to pass on if there is no better one."""
-    crashed: bool = False
-    """The replica was then found to be gone."""
-
-    @property
-    def broke(self) -> bool:
-        """It is how a crash would look."""
-        return self.landing is Landing.FAILED and self.reason is not Reason.REPLICA_TIMEOUT
-
-    @property
-    def final(self) -> bool:
-        """The replica is not to blame, so another would do no better."""
-        return self.landing is Landing.NEUTRAL
-
-    @property
-    def asks_to_wait(self) -> bool:
-        return bool(self.reply and any(n.lower() == "retry-after" for n, _ in self.reply.headers))
 
 
 @dataclass(slots=True)
@@ -130,76 +107,49 @@ class Exchange:
         first, trimmed = transcript.first_chunk, said[len(text) :]
         return Continuation(request.api, manner, body, first, text, tokens, trimmed)
 
-    async def _copy_body(self, response: Connection, head: Reply, transcript: Transcript) -> None:
+    async def _copy_body(self, response: Response, head: Reply, transcript: Transcript) -> None:
         if (body := await response.read_all(self.policy.limits.reply)) is None:
-            raise self._too_large()
+            raise too_large(self.policy.limits.reply)
         reply = Reply(head.status, head.headers, body)
         if head.status >= 300 or self.call.output.reply is not None:
-            raise self._refusal(reply)
-        readable = "json" in response.content_type and "Content-Encoding" not in response.headers
+            raise answered(reply, self.member.dialect)
+        readable = "json" in response.content_type and "content-encoding" not in response.headers
         if readable and self.call.request.method == "POST":  # a stored response was paid for
             try:
                 if not transcript.read_body(body):
                     raise Failure(Landing.FAILED, "the replica's reply was cut short")
             except InBandError as error:
-                raise self._refusal(reply._replace(status=error.status)) from None
+                raise answered(reply._replace(status=error.status), self.member.dialect) from None
         await self._begin(reply)
         self.on_output(self.call, 0)
 
     async def _copy_stream(
         self,
-        response: Connection,
+        response: Response,
         head: Reply,
         transcript: Transcript,
         seam: Continuation | None,
     ) -> None:
-        output, splitter, held = self.call.output, sse.Splitter(), bytearray()
-        limit, reading = self.policy.limits.reply, True
-        while reading:
-            data = await response.read()
-            events = splitter.feed(data) if data else splitter.finish()
-            if seam is not None:
-                events = seam.rewrite(events)
-            reading = bool(data) and not (seam and seam.stopped)
-            pieces, failure = transcript.pieces, None
-            for event in events:
-                try:
-                    transcript.read_event(event)
-                except InBandError as error:
-                    json = [("Content-Type", "application/json")]
-                    failure = self._refusal(Reply(error.status, json, sse.data_of(event)))
-                    break
-                held += event
-            if held and transcript.begun:
-                if output.reply is None:
-                    await self._begin(head)
-                ahead = output.write(held)
-                held.clear()
-                self.on_output(self.call, transcript.pieces - pieces)
-                if ahead:
-                    await output.drained()
-                    self.flight.last_token = monotonic()  # the pause was not the replica's
-            if failure and not transcript.whole:
-                raise failure
-            if len(held) + len(splitter.rest) > limit:
-                raise self._too_large()
-            reading = reading and not failure
-        if not (transcript.whole or (self.call.request.api is Api.OPAQUE and transcript.begun)):
+        call, limit = self.call, self.policy.limits.reply
+        stream = Stream(call, transcript, seam, limit, self.on_output)
+        while not stream.stopped:
+            if response.exhausted:
+                stream.finish()
+            else:
+                await response.pour(stream.feed)
+            if call.output.reply is None and transcript.begun:
+                await self._begin(head)
+                stream.release()
+            if await call.output.drained():
+                self.flight.last_token = monotonic()  # the pause was not the replica's
+        if transcript.whole:
+            return
+        if stream.error:
+            raise answered(stream.error, self.member.dialect)
+        if not (call.request.api is Api.OPAQUE and transcript.begun):
             raise Failure(Landing.FAILED, "the replica's stream ended before its finish")
 
     async def _begin(self, reply: Reply) -> None:
         self.call.first_output = monotonic()
         await self.before_reply(self.call)
         self.call.output.begin(reply)
-
-    def _refusal(self, reply: Reply) -> Failure:
-        landing = Landing.NEUTRAL
-        if reply.status in self.member.dialect.busy:
-            landing = Landing.BUSY
-        elif reply.status >= 500 and reply.status != 501:  # 501: it lacks this endpoint
-            landing = Landing.FAILED
-        return Failure(landing, f"the replica answered {reply.status}", reply=reply)
-
-    def _too_large(self) -> Failure:
-        detail = f"limits.reply={self.policy.limits.reply}"
-        return Failure(Landing.NEUTRAL, detail, Reason.REPLY_TOO_LARGE)

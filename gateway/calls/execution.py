@@ -10,7 +10,8 @@ from time import monotonic
 
 from gateway.calls.call import Call
 from gateway.calls.dispatcher import Dispatcher
-from gateway.calls.exchange import Exchange, Failure
+from gateway.calls.exchange import Exchange
+from gateway.calls.failure import Failure
 from gateway.calls.gossip import Gossip
 from gateway.calls.places import Places
 from gateway.calls.registry import Registry

@@ -34,8 +34,7 @@ class Output:
         self.size = 0
         self.readers: list[Reader] = []
         self._max_lag = max_lag
-        self._bytes = bytearray()
-        self._start = 0
+        self._bytes = bytearray()  # the last of `size`
         self._writer: asyncio.Future[None] | None = None
 
     def begin(self, reply: Reply) -> None:
@@ -43,17 +42,29 @@ class Output:
         self.size = len(reply.body or b"")
         self._wake()
 
-    def write(self, data: bytes | bytearray) -> bool:
-        """True if the writer should now wait to be `drained`."""
-        self._bytes += data
-        self.size += len(data)
-        self._wake()
-        return len(self._bytes) > AHEAD and self._trim()
+    def write(self, data: bytes) -> bool:
+        """False if the writer should now wait to be `drained`.
 
-    async def drained(self) -> None:
+        A reader that has caught up is handed the data. It is stored only for the others.
+        """
+        wanted = self.retained or not self.readers
+        self.size += len(data)
+        for reader in self.readers:
+            if not reader.offer(data):
+                wanted = True
+        if not wanted:
+            self._bytes.clear()
+            return True
+        self._bytes += data
+        return len(self._bytes) <= AHEAD or not self._trim()
+
+    async def drained(self) -> bool:
+        """Wait for the fastest reader to come near. True if that took any waiting."""
+        waited = False
         while self._trim():
-            self._writer = asyncio.get_running_loop().create_future()
+            self._writer, waited = asyncio.get_running_loop().create_future(), True
             await self._writer
+        return waited
 
     def end(self, error: Refusal | None = None) -> None:
         if not self.ended:
@@ -65,7 +76,7 @@ class Output:
 
     def take(self, position: int) -> bytes:
         """The bytes from a reader's position on."""
-        at = position - self._start
+        at = len(self._bytes) - (self.size - position)
         data = bytes(self._bytes[at : at + AHEAD])
         if len(self.readers) == 1 and not self.retained:
             self._drop_before(position + len(data))
@@ -91,9 +102,7 @@ class Output:
         return self.size - fastest > AHEAD
 
     def _drop_before(self, position: int) -> None:
-        if position > self._start:
-            del self._bytes[: position - self._start]
-            self._start = position
+        del self._bytes[: max(len(self._bytes) - (self.size - position), 0)]
 
     def _wake(self) -> None:
         for reader in self.readers:
@@ -138,15 +147,28 @@ class Reader:
     async def pour(self, write: Callable[[bytes], bool]) -> None:
         """Have a stream written as it comes, until it has ended or `write` says to stop.
 
-        The writing is done by the execution itself, so a token wakes no second task.
+        Once it has caught up, the output's writer does the writing, so a token wakes no task.
         """
+        while data := self._take():
+            if not write(data):
+                return
         self._write = write
         try:
-            self.wake()
             while self._write is not None and not self._at_end():
                 await self._wait()
         finally:
             self._write = None
+
+    def offer(self, data: bytes) -> bool:
+        """Whether it has taken the output's newest bytes."""
+        if self._write is None or self.error:
+            self.wake()
+            return False
+        self.position += len(data)
+        if not self._write(data):
+            self._write = None
+            self.wake()
+        return True
 
     def _take(self) -> bytes:
         if self.error or self.position == self._output.size:
@@ -173,11 +195,6 @@ class Reader:
         self._output.release_writer()
 
     def wake(self) -> None:
-        while self._write is not None and not self.error and self.position < self._output.size:
-            if not self._write(self._take()):
-                self._write = None
-        if self._write is not None and not (self.error or self._output.ended):
-            return
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from gateway.config.schema import Timeouts
+from gateway.http.client import Client, Response
+from gateway.http.message import Broken
 from gateway.policy.pool import Pool
 from gateway.policy.routing import Replica
 from gateway.policy.ticket import Flight
-from gateway.upstream.client import Client
-from gateway.upstream.connection import Broken, Connection
 from gateway.upstream.dialects import GENERIC
 from gateway.wire.continuation import as_last_message
 from gateway.wire.headers import Headers
@@ -70,7 +70,7 @@ class Member:
 
     def request(
         self, method: str, target: str, body: bytes, headers: Headers, credentials: Headers
-    ) -> Awaitable[Connection]:
+    ) -> Awaitable[Response]:
         """The caller's `credentials` are used only if the pool has no key of its own."""
         return self.client.request(method, target, headers + (self._key or credentials), body)
 
@@ -88,7 +88,7 @@ class Member:
         except (*FAILURES, *UNREADABLE):
             return None
 
-    async def _whole(self, request: Awaitable[Connection], seconds: float) -> tuple[int, bytes]:
+    async def _whole(self, request: Awaitable[Response], seconds: float) -> tuple[int, bytes]:
         async with asyncio.timeout(seconds):
             response = await request
             try:

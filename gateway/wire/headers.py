@@ -1,8 +1,9 @@
 """Which headers cross the gateway, in each direction."""
 
-from multidict import MultiMapping
-
+Fields = dict[str, str]
+"""Headers that have arrived, by their names in lower case. Repeats are joined with commas."""
 Headers = list[tuple[str, str]]
+"""Headers to send."""
 
 CREDENTIALS = ("authorization", "x-api-key")
 _HOP_BY_HOP = {
@@ -21,27 +22,26 @@ _CONTROL_PREFIXES = ("x-vllm-", "x-sglang-", "x-smg-", "x-tidegate-")
 _KEPT_FROM_CLIENTS = _HOP_BY_HOP | {"date", "server", "set-cookie", "idempotent-replayed"}
 
 
-def for_replica(headers: MultiMapping[str]) -> Headers:
+def for_replica(headers: Fields) -> Headers:
     return _without(headers, _KEPT_FROM_REPLICAS, _CONTROL_PREFIXES)
 
 
-def credentials(headers: MultiMapping[str]) -> Headers:
+def credentials(headers: Fields) -> Headers:
     return [(name, headers[name]) for name in CREDENTIALS if headers.get(name, "\xff").isascii()]
 
 
-def for_client(headers: MultiMapping[str]) -> Headers:
+def for_client(headers: Fields) -> Headers:
     """An engine's CORS headers are dropped too: the gateway's policy decides who may call."""
     return _without(headers, _KEPT_FROM_CLIENTS, ("access-control-", "x-tidegate-"))
 
 
-def _without(headers: MultiMapping[str], names: set[str], prefixes: tuple[str, ...]) -> Headers:
-    if "Connection" in headers:
-        named = ",".join(headers.getall("Connection")).lower().split(",")
-        names = names.union(map(str.strip, named))
+def _without(headers: Fields, names: set[str], prefixes: tuple[str, ...]) -> Headers:
+    if (hop := headers.get("connection", "keep-alive")) != "keep-alive":
+        names = names.union(map(str.strip, hop.lower().split(",")))
     return [
-        (str(name), value)
+        (name, value)
         for name, value in headers.items()
-        if (lower := name.lower()) not in names
-        and not lower.startswith(prefixes)
-        and (value.isascii() or value.isprintable())  # bytes that are not UTF-8 cannot be re-sent
+        if name not in names
+        and not name.startswith(prefixes)
+        and (value.isascii() or value.isprintable())  # bytes that are not UTF-8 cannot be stored
     ]

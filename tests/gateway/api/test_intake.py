@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from gateway import server
+from gateway.http import server
 from tests.gateway.harness import CHAT, chat, pool, tenants
 from tests.gateway.waiting import until
 

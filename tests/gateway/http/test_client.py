@@ -7,8 +7,9 @@ import socket
 
 import pytest
 
-from gateway.upstream.client import Client, Unreachable
-from gateway.upstream.connection import MAX_HEAD, Broken, Connection
+from gateway.http.client import Client, Unreachable
+from gateway.http.connection import MAX_FRAMING, Connection
+from gateway.http.message import Broken
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -72,7 +73,7 @@ async def test_every_framing_gives_the_same_body_twice_running(reply, step):
         (CHUNKED + b"2\r\nhe\r\n", CLOSE),
         CHUNKED + b"2\r\nhe\r\nsecret\r\n",
         b"secret, and not HTTP\r\n\r\n",
-        OK + b"Long: " + b"a" * 2 * MAX_HEAD,
+        OK + b"Long: " + b"a" * 2 * MAX_FRAMING,
     ],
     ids=range(6),
 )
