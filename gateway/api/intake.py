@@ -32,8 +32,8 @@ class Intake:
     ) -> Attempt:
         policy, path = self._core.policy, request.path
         api, stored = _route(request.method, path)
-        asked = request.headers.get("x-tidegate-priority", "high").lower()
-        if asked not in PRIORITIES:
+        asked = request.headers.get("x-tidegate-priority", "").lower()
+        if asked and asked not in PRIORITIES:
             raise Refused.because(
                 Reason.INVALID_REQUEST, "x-tidegate-priority: high, normal or low"
             )

@@ -12,8 +12,8 @@ from gateway.calls.call import Call
 from gateway.policy.pool import Pool
 from gateway.policy.reasons import Refusal
 from gateway.policy.routing import Replica
-from gateway.policy.scheduler import Landing, Scheduler
-from gateway.policy.ticket import Flight, Ticket
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Flight, Landing, Ticket
 from gateway.state.interface import State
 from gateway.telemetry.tally import Tally
 

@@ -18,8 +18,7 @@ from gateway.config.schema import Policy
 from gateway.http.client import Response, Unreachable
 from gateway.http.message import Broken
 from gateway.policy.reasons import Reason
-from gateway.policy.scheduler import Landing
-from gateway.policy.ticket import Flight
+from gateway.policy.ticket import Flight, Landing
 from gateway.upstream.member import Member
 from gateway.wire import headers
 from gateway.wire.continuation import Continuation

@@ -19,8 +19,8 @@ from gateway.calls.suspects import CONDEMNED, Suspects
 from gateway.config.schema import Policy
 from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal, Refused
-from gateway.policy.scheduler import Landing, Scheduler
-from gateway.policy.ticket import Flight
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Flight, Landing
 from gateway.state.interface import Binding, State
 from gateway.telemetry.tally import Tally
 from gateway.upstream.fleet import Fleet
@@ -89,7 +89,7 @@ class Executor:
             async with asyncio.timeout(give_up and give_up - monotonic()):
                 return await self.dispatcher.turn(call)
         except TimeoutError:
-            raise Refused(self.scheduler.too_long(call.ticket)) from None
+            raise Refused(self.scheduler.refusals.too_long(call.ticket)) from None
 
     async def _fly(
         self, call: Call, flight: Flight, member: Member, policy: Policy

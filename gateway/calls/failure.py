@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gateway.calls.output import Reply
 from gateway.policy.reasons import Reason
-from gateway.policy.scheduler import Landing
+from gateway.policy.ticket import Landing
 from gateway.upstream.dialects import Dialect
 
 

@@ -46,7 +46,7 @@ class Keeper:
         """The last attempt has left. If the gateway sent it away, with what `refusal`."""
         ticket, keyed = call.ticket, call.request.caller.key is not None
         if call.ended and (keyed or call.delivered or not call.succeeded):
-            if not call.output.retained:
+            if not (call.output.retained or call.delivered):
                 self.let_go(call)
             return
         pause = (refusal and refusal.retry_after) or 0.0

@@ -54,7 +54,7 @@ class Places:
             elif ticket.waiting and scheduler.fall_back(ticket, monotonic()):
                 self._dispatcher.settle()
             else:
-                raise Refused(scheduler.beyond(ticket, lease.claim, monotonic()))
+                raise Refused(scheduler.refusals.beyond(ticket, lease.claim, monotonic()))
 
     async def wait_after_all(self, ticket: Ticket) -> None:
         """A call that has lost its slot to another gateway needs a place like any other."""

@@ -8,7 +8,8 @@ still use it, and is cancelled at once if not.
 
 import asyncio
 import itertools
-from collections import Counter
+import math
+from collections import defaultdict
 from time import monotonic
 
 from gateway.calls.attempt import Attempt, Caller
@@ -21,8 +22,7 @@ from gateway.calls.suspects import CONDEMNED
 from gateway.config.schema import Policy
 from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal, Refused
-from gateway.policy.scheduler import Retry
-from gateway.policy.ticket import Patience, Ticket
+from gateway.policy.ticket import Patience, Retry, Ticket
 from gateway.wire.endpoints import Api
 
 CONFIRMED_WITHIN = 0.05  # the usual time for the fleet to agree to a slot
@@ -40,13 +40,16 @@ class Switchboard:
         self._gossip = executor.gossip
         self._keeper = keeper
         self._numbers = itertools.count()
-        self._live: Counter[str] = Counter()  # lines, by fingerprint
+        self._live: defaultdict[str, int] = defaultdict(int)  # lines, by fingerprint
 
     async def connect(self, attempt: Attempt) -> Line:
         caller = attempt.caller
-        if attempt.account.settings.coalesce != "off" and not self._scheduler.observing:
-            line = self.join(caller) or await self.following.find(caller, self.policy.limits)
-            if line := line or self.join(caller):  # a twin may have opened it meanwhile
+        if attempt.account.settings.coalescing and not self._scheduler.observing:
+            line = self.join(caller)
+            if line is None and self._executor.state.shared:
+                line = await self.following.find(caller, self.policy.limits)
+                line = line or self.join(caller)  # a twin may have opened it meanwhile
+            if line is not None:
                 return line
         miss = self._gossip.history.get(caller.fingerprint, monotonic())
         number = self._number(caller, miss)
@@ -95,7 +98,7 @@ class Switchboard:
         if refusal:
             self._dispatcher.settle()
             raise Refused(refusal)
-        coalesce = None if account.settings.coalesce == "off" else account.settings.coalesce
+        coalesce = account.settings.coalescing
         if self._scheduler.observing:
             self._keeper.observe(ticket, caller, miss, coalesce)
             coalesce = None
@@ -122,7 +125,7 @@ class Switchboard:
         line = Line(Reader(call.output), caller, call.id, joined, self._hang_up, call)
         self._live[caller.fingerprint] += 1
         now = monotonic()
-        self._watch(line, call, call.ticket.wait_until, now + (caller.silence or float("inf")))
+        self._watch(line, call, call.ticket.wait_until, now + (caller.silence or math.inf))
         return line
 
     def _watch(self, line: Line, call: Call, refuse_at: float, gone_at: float) -> None:
@@ -134,7 +137,7 @@ class Switchboard:
             if now >= min(ticket.due, refuse_at) and self._scheduler.fall_back(ticket, now):
                 self._dispatcher.settle()
             elif now >= refuse_at:
-                line.reader.fail(self._scheduler.too_long(ticket))
+                line.reader.fail(self._scheduler.refusals.too_long(ticket))
                 return
             else:
                 falls_back = ticket.may_fall_back and now < ticket.due
@@ -143,7 +146,7 @@ class Switchboard:
             wake = min(wake, now + CONFIRMED_WITHIN)  # it may yet have to wait
         if now >= gone_at:  # a load balancer may be hiding the disconnect
             line.reader.fail(Refusal(Reason.CLIENT_TIMEOUT))
-        elif wake < float("inf"):
+        elif wake < math.inf:
             loop, delay = asyncio.get_running_loop(), max(wake - now, 0.001)
             line.timer = loop.call_later(delay, self._watch, line, call, refuse_at, gone_at)
 

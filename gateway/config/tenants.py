@@ -19,7 +19,7 @@ _HASHED = "sha256:"
 
 def hash_key(key: str) -> str:
     """A key in the form that is safe to store."""
-    return _HASHED + hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
+    return _HASHED + hashlib.sha256(key.encode("utf-8", "surrogateescape")).hexdigest()
 
 
 def _header_safe(secret: SecretStr) -> SecretStr:
@@ -116,6 +116,10 @@ class TenantSettings(Section):
         for path in endpoints.keys() - ENDPOINTS.keys():
             raise ValueError(f"`{path}` is not forwarded; these are: {', '.join(ENDPOINTS)}")
         return endpoints
+
+    @property
+    def coalescing(self) -> Coalesce | None:
+        return None if isinstance(self.coalesce, str) else self.coalesce
 
     @property
     def drops_late(self) -> bool:

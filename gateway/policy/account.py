@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from enum import IntEnum
+from functools import cached_property
 
 from gateway.config.tenants import Tenant
 from gateway.policy.estimates import Lengths
@@ -22,7 +23,7 @@ class Priority(IntEnum):
     NORMAL = 1
     LOW = 2
 
-    @property
+    @cached_property
     def label(self) -> str:
         return self.name.lower()
 
@@ -37,16 +38,17 @@ class Account:
         self.habits = Habits()
         self.lengths: defaultdict[str, Lengths] = defaultdict(Lengths)
         """By pool, since each has its own tokenizer."""
-        self.first_attempt = Claim(Counter(f"first_attempts:{name}", BUDGET_WINDOW), 1)
+        self.first_attempts = Counter(f"first_attempts:{name}", BUDGET_WINDOW)
         self.tokens = Counter(f"tokens:{name}", QUOTA_WINDOW)
 
     def priority(self, path: str, asked: str | None) -> Priority:
         """An endpoint or a caller can lower the tenant's priority, never raise it."""
-        return max(
-            PRIORITIES[self.settings.priority],
-            PRIORITIES[self.settings.endpoints.get(path, "high")],
-            PRIORITIES[asked or "high"],
-        )
+        settings = self.settings
+        priority = PRIORITIES[settings.priority]
+        for lower in (settings.endpoints.get(path), asked):
+            if lower:
+                priority = max(priority, PRIORITIES[lower])
+        return priority
 
     def call_claims(self, tokens: int) -> list[Claim]:
         """What opening a call takes from the tenant's own limits."""
@@ -75,7 +77,7 @@ class Account:
     def retry_claim(self, ledger: Ledger, *, ours: bool) -> Claim:
         """One retry from the clients' budget, or from the gateway's own (after Finagle's)."""
         share = self.settings.retries.budget
-        earned = math.floor(share * ledger.total(self.first_attempt.counter))
+        earned = math.floor(share * ledger.total(self.first_attempts))
         counter = Counter(f"{'failovers' if ours else 'retries'}:{self.name}", BUDGET_WINDOW)
         limit = earned + BUDGET_FLOOR if share else 0
         return Claim(counter, 1, limit, Reason.RETRY_BUDGET, "retries allowed by retries.budget")

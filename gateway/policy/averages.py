@@ -8,21 +8,20 @@ import math
 
 
 class Average:
-    """An exponentially weighted mean and mean deviation, as in TCP's round-trip estimator."""
+    """The mean of the first `memory` samples, and from then on an exponentially weighted one."""
 
-    __slots__ = ("_memory", "count", "deviation", "mean")
+    __slots__ = ("_memory", "count", "mean")
 
     def __init__(self, memory: int) -> None:
         self._memory = memory
         self.count = 0
+        """Of samples, up to `memory`."""
         self.mean = 0.0
-        self.deviation = 0.0
 
     def add(self, sample: float) -> None:
-        self.count += 1
-        weight = 1 / min(self.count, self._memory)
-        self.mean += (sample - self.mean) * weight
-        self.deviation += (abs(sample - self.mean) - self.deviation) * weight
+        if self.count < self._memory:
+            self.count += 1
+        self.mean += (sample - self.mean) / self.count
 
 
 class Rate:
@@ -53,32 +52,35 @@ class Rate:
 
 
 class Trend:
-    """A straight line through recent samples, and how far they stray from it.
+    """A rising straight line through recent samples, and how far they stray from it.
 
-    Where the samples all have much the same `x`, the line leans on a given slope instead.
+    Where the samples all have much the same `x`, the line leans towards the origin instead, but not
+    more steeply than a given slope. That slope is also all it has to go by before the first sample.
     """
 
-    __slots__ = ("_covariance", "_variance", "count", "error", "x", "y")
+    __slots__ = ("_covariance", "_slope", "_steepest", "_variance", "count", "error", "x", "y")
     MEMORY = 64
 
-    def __init__(self) -> None:
+    def __init__(self, steepest: float | None = None) -> None:
         self.count = 0
         self.x = self.y = self.error = self._variance = self._covariance = 0.0
+        self._slope, self._steepest = steepest or 0.0, steepest or math.inf
 
-    def add(self, x: float, y: float, slope: float) -> None:
-        self.count += 1
-        weight = 1 / min(self.count, self.MEMORY)
-        dx, dy = x - self.x, y - self.y
+    def add(self, x: float, y: float) -> None:
+        if self.count < self.MEMORY:
+            self.count += 1
+        weight, dx, dy = 1 / self.count, x - self.x, y - self.y
         self.x += dx * weight
         self.y += dy * weight
         self._variance += (dx * (x - self.x) - self._variance) * weight
         self._covariance += (dy * (x - self.x) - self._covariance) * weight
-        self.error += (abs(y - self.at(x, slope)) - self.error) * weight
+        lean = min(self.y / (self.x + 1), self._steepest)
+        trust = self.x * self.x / 4 + 1  # the variance at which samples and `lean` weigh the same
+        self._slope = max((self._covariance + trust * lean) / (self._variance + trust), 0.0)
+        self.error += (abs(y - self.at(x)) - self.error) * weight
 
-    def at(self, x: float, slope: float) -> float:
-        trust = self.x * self.x / 4 + 1  # the variance at which samples and `slope` weigh the same
-        fitted = max((self._covariance + trust * slope) / (self._variance + trust), 0.0)
-        return max(self.y + fitted * (x - self.x), 0.0)
+    def at(self, x: float) -> float:
+        return max(self.y + self._slope * (x - self.x), 0.0)
 
 
 class Peak:

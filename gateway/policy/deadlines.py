@@ -19,8 +19,8 @@ class Forecast:
     """Times from dispatch, learned from the pool's own calls."""
 
     def __init__(self) -> None:
-        self._first_token = Trend()
-        self._first_token_alone = Trend()
+        self._first_token = Trend(1 / FIRST_GUESS_RATE)
+        self._first_token_alone = Trend(1 / FIRST_GUESS_RATE)
         self._whole = Trend()
 
     @property
@@ -28,36 +28,26 @@ class Forecast:
         return self._whole.y
 
     def first_token(self, prompt: float) -> float:
-        return self._first_token.at(prompt, self._prefill) + ERRORS * self._first_token.error
+        return self._first_token.at(prompt) + ERRORS * self._first_token.error
 
     def first_token_when_idle(self, prompt: float) -> float:
-        trends = (self._first_token, self._first_token_alone)
-        return min(
-            (trend.at(prompt, self._prefill) for trend in trends if trend.count), default=0.0
-        )
+        usual, alone = self._first_token, self._first_token_alone
+        if alone.count:
+            return min(usual.at(prompt), alone.at(prompt))
+        return usual.at(prompt) if usual.count else 0.0
 
     def whole(self, output: float) -> float:
-        return self._whole.at(output, self._per_token) + ERRORS * self._whole.error
+        return self._whole.at(output) + ERRORS * self._whole.error
 
     def saw_first_token(self, flight: Flight, seconds: float) -> None:
-        self._first_token.add(flight.fresh, seconds, self._prefill)
+        self._first_token.add(flight.fresh, seconds)
         if not flight.company:
-            self._first_token_alone.add(flight.fresh, seconds, self._prefill)
+            self._first_token_alone.add(flight.fresh, seconds)
 
     def saw_end(self, flight: Flight, now: float) -> None:
-        self._whole.add(flight.ticket.output, now - flight.sent, self._per_token)
+        self._whole.add(flight.ticket.output, now - flight.sent)
         if flight.first_token is None and flight.prefilled < math.inf:
             self.saw_first_token(flight, min(flight.prefilled, now) - flight.sent)
-
-    @property
-    def _prefill(self) -> float:
-        """Seconds per prompt token: no more than whole prompts have been seen to take."""
-        seen = self._first_token
-        return min(1 / FIRST_GUESS_RATE, seen.y / seen.x if seen.x else math.inf)
-
-    @property
-    def _per_token(self) -> float:
-        return self._whole.y / (self._whole.x + 1)
 
 
 def set_deadlines(
@@ -71,7 +61,7 @@ def set_deadlines(
         needed = lead if ticket.demand.streamed else forecast.whole(ticket.output)
         useful = min(useful, _wait(patience.timeout, needed))
         # Starting later still is no waste if the next attempt will adopt the call.
-        adopted = patience.attempts_left and settings.coalesce != "off"
+        adopted = patience.attempts_left and settings.coalescing
         longest = min(longest, patience.timeout * MOST_WAIT) if adopted else useful
     on_time = useful
     if ttft := settings.slo.ttft:

@@ -6,7 +6,7 @@ All limits are taken together or not at all, and a call that never ran gets ever
 from collections.abc import Callable
 
 from gateway.config.schema import Queue
-from gateway.policy.ledger import Claim, Counter, Ledger
+from gateway.policy.ledger import Claim, Counter, Lease, Ledger
 from gateway.policy.reasons import Reason
 from gateway.policy.ticket import Ticket
 from gateway.policy.waiting_room import WaitingRoom
@@ -31,10 +31,7 @@ class Door:
         claims = ticket.account.call_claims(ticket.cost)
         if budgeted:
             claims.append(ticket.account.retry_claim(self._ledger, ours=False))
-        if bound := self._make_room(ticket, claims, now):
-            return bound
-        ticket.leases = [self._ledger.take(claim, now) for claim in claims]
-        return None
+        return self._take(ticket, claims, ticket.leases, now) if claims else None
 
     def seat(self, ticket: Ticket, now: float) -> Claim | None:
         """Take a place in the queue, if need be somebody else's, or name the limit that binds."""
@@ -44,9 +41,8 @@ class Door:
             Claim(PLACES, 1, queue.max_requests, Reason.QUEUE_FULL, "queue.max_requests"),
             Claim(BYTES, ticket.size, queue.max_bytes, Reason.QUEUE_FULL, "queue.max_bytes"),
         ]
-        if bound := self._make_room(ticket, claims, now):
+        if bound := self._take(ticket, claims, ticket.place, now):
             return bound
-        ticket.place = [self._ledger.take(claim, now) for claim in claims]
         self.room.add(ticket)
         return None
 
@@ -63,7 +59,7 @@ class Door:
                 self._ledger.release(lease)
             elif lease.claim.counter == ticket.account.tokens:
                 if used > lease.amount:
-                    self._ledger.take(Claim(lease.claim.counter, used - lease.amount), now)
+                    self._ledger.count(lease.claim.counter, used - lease.amount, now)
                 self._ledger.release(lease, keep=used)
         ticket.leases = []
 
@@ -75,9 +71,13 @@ class Door:
             return self.room.orphan_of(ticket.account)
         return None
 
-    def _make_room(self, ticket: Ticket, claims: list[Claim], now: float) -> Claim | None:
+    def _take(
+        self, ticket: Ticket, claims: list[Claim], leases: list[Lease], now: float
+    ) -> Claim | None:
+        """Add a lease for every claim, displacing whom that needs, or for none."""
         while bound := self._ledger.exceeded(claims):
             if (victim := self.victim(ticket, bound)) is None:
                 return bound
             self._displace(victim, now)
+        leases += [self._ledger.take(claim, now) for claim in claims]
         return None

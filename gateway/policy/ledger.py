@@ -6,7 +6,7 @@ shared state tells it what is held `elsewhere`, and confirms each lease against 
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ class Ledger:
         self.freed = False
         """Set when room under a limit is given back, which other gateways may be waiting for."""
         self._unconfirmed: dict[Counter, int] = {}
-        self._windows: dict[int, deque[_Second]] = {}
+        self._windows: defaultdict[int, deque[_Second]] = defaultdict(deque)
 
     def total(self, counter: Counter) -> int:
         return self.held.get(counter, 0) + self.elsewhere.get(counter, 0)
@@ -72,16 +72,20 @@ class Ledger:
                 return claim
         return None
 
-    def take(self, claim: Claim, now: float) -> Lease:
-        counter, second = claim.counter, None
+    def count(self, counter: Counter, amount: int, now: float) -> _Second | None:
+        """Add an amount that is never given back, and that only a lifetime takes away."""
+        second = None
         if counter.lifetime:
-            window = self._windows.setdefault(counter.lifetime, deque())
-            lapses = math.ceil(now) + counter.lifetime
+            window, lapses = self._windows[counter.lifetime], math.ceil(now) + counter.lifetime
             if not window or window[-1].lapses < lapses:
                 window.append(_Second(lapses))
             second = window[-1]
-            second.amounts[counter] = second.amounts.get(counter, 0) + claim.amount
-        self._add(counter, claim.amount)
+            second.amounts[counter] = second.amounts.get(counter, 0) + amount
+        self._add(counter, amount)
+        return second
+
+    def take(self, claim: Claim, now: float) -> Lease:
+        second = self.count(claim.counter, claim.amount, now)
         lease = Lease(claim, claim.amount, second, not self._shared or claim.limit == math.inf)
         self._await_confirmation(lease, claim.amount)
         return lease

@@ -6,7 +6,7 @@ just under its objective without any model of the engine.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 
 STEPS = 8  # how many of the engine's steps the measurement spans
 MARGIN = 0.9  # prompts that are already on their way will push it up further
@@ -19,7 +19,7 @@ class Pace:
         self.best = math.inf
         """That of a call which runs alone, or the best that it has been since."""
         self._idle_known = False
-        self._objectives: Counter[float] = Counter()
+        self._objectives: defaultdict[float, int] = defaultdict(int)
 
     def enter(self, objective: float | None) -> None:
         if objective:

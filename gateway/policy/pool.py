@@ -63,7 +63,10 @@ class Pool:
 
     def headroom(self, priority: Priority, now: float) -> float:
         """The largest call that a higher class has sent lately. No such class, no headroom."""
-        return max([peak.value(now, self._memory) for peak in self._largest[:priority]], default=0)
+        largest = 0.0
+        for peak in self._largest[:priority]:
+            largest = max(largest, peak.value(now, self._memory))
+        return largest
 
     def room_now(self, ticket: Ticket, now: float) -> Flight | Shortage:
         """A flight for a newcomer, if nobody is waiting ahead of it."""
@@ -72,7 +75,7 @@ class Pool:
         if self.best_elsewhere < (ticket.priority, False):
             return _YIELDING
         choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now)
-        return _CACHED if isinstance(choice, Flight) and self._worth_a_wait(choice, now) else choice
+        return _CACHED if isinstance(choice, Flight) and _worth_a_wait(choice, now) else choice
 
     def leave(self, ticket: Ticket, now: float) -> None:
         """Stop considering a waiting call."""
@@ -114,25 +117,20 @@ class Pool:
             return choice
         if head.too_large:
             self._overtaken = 0
-        if self.router.forgone(choice) and (neighbour := self._neighbour_at_home(head, now)):
+        if choice.forgone and (neighbour := self._neighbour_at_home(head, now)):
             return neighbour
-        return _CACHED if self._worth_a_wait(choice, now) else choice
+        return _CACHED if _worth_a_wait(choice, now) else choice
 
     def _flight(self, ticket: Ticket, now: float, only: Replica | None = None) -> Flight | None:
         ticket.estimate()
         choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now, only)
         return choice if isinstance(choice, Flight) else None
 
-    def _worth_a_wait(self, flight: Flight, now: float) -> bool:
-        """Whether to wait a moment for the replica that has the prompt, rather than compute it."""
-        ticket, seconds = flight.ticket, self.router.forgone(flight) / FIRST_GUESS_RATE
-        return now - ticket.opened < min(seconds, 2 * HORIZON, (ticket.due - ticket.opened) / 2)
-
     def _neighbour_at_home(self, head: Ticket, now: float) -> Flight | None:
         """One of the same tenant's next few calls that can start where its prompt is cached."""
         if head.overtaken < NEIGHBOURS * head.cost:
             for ticket in self.queue.behind(head, NEIGHBOURS):
-                if (flight := self._flight(ticket, now)) and not self.router.forgone(flight):
+                if (flight := self._flight(ticket, now)) and not flight.forgone:
                     head.overtaken += ticket.cost
                     return flight
         return None
@@ -165,6 +163,14 @@ class Pool:
     @property
     def _memory(self) -> float:
         return max(30.0, 4 * self.forecast.typical_call)
+
+
+def _worth_a_wait(flight: Flight, now: float) -> bool:
+    """Whether to wait a moment for the replica that has the prompt, rather than compute it."""
+    if not flight.forgone:
+        return False
+    ticket, seconds = flight.ticket, flight.forgone / FIRST_GUESS_RATE
+    return now - ticket.opened < min(seconds, 2 * HORIZON, (ticket.due - ticket.opened) / 2)
 
 
 def _rank(ticket: Ticket, reserved: bool, now: float) -> Rank:

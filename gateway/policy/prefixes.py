@@ -76,6 +76,8 @@ class Homes:
     def of(self, demand: Demand) -> str | None:
         if demand.session is not None and (home := self._get(demand.session)):
             return home
+        if not demand.prefix:
+            return None
         known = _known(demand.prefix, lambda digest: digest in self._new or digest in self._old)
         return self._get(demand.prefix[known - 1]) if known else None
 

@@ -2,14 +2,16 @@
 
 Among those with room, the one with the least (calls on it) x (tokens that it would compute). A
 cached prefix thus attracts a call, but only until its replica has a few times the load of another.
-The search ends at a handful of replicas with room, so only a full pool is gone through entirely.
+Once a replica with room is found, it is compared with only a few more, so only a full pool is gone
+through entirely.
 """
 
 import math
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from gateway.policy.gate import Gate, Shortage
 from gateway.policy.health import Health, State
@@ -75,42 +77,26 @@ class Router:
         home = self._home(ticket)
         return home.gate.cache.cached(ticket.demand) if home else 0.0
 
-    def forgone(self, flight: Flight) -> float:
-        """Prompt tokens that its home has cached and this replica has not.
-
-        None count if its home is out of service, or so much busier that it is a hot spot.
-        """
-        ticket, home = flight.ticket, self._home(flight.ticket)
-        if (
-            home is None
-            or ticket.pinned
-            or self.observing
-            or home.url == flight.replica
-            or home.health.state is not State.UP
-        ):
-            return 0.0
-        calls = self.replicas[flight.replica].gate.calls
-        if not home.in_service or home.gate.calls > 2 * calls + SLACK:
-            return 0.0
-        return max(flight.fresh - home.gate.plan(ticket, home.url, flight.sent).fresh, 0.0)
-
     def choose(
         self, ticket: Ticket, headroom: float, now: float, only: Replica | None = None
     ) -> Flight | Shortage:
         """The best flight for a ticket. If one replica alone has changed, look `only` there."""
         avoid = ticket.avoid if ticket.avoid and self.has_untried(ticket) else ()
-        best, best_score, found, shortage = None, math.inf, 0, NO_REPLICA
-        for replica in self._candidates(ticket, only):
+        home = None if ticket.pinned else self._home(ticket)
+        best, best_score, compared, shortage = None, math.inf, 0, NO_REPLICA
+        for replica in self._candidates(ticket, home, only):
             if replica.url in avoid:
                 continue
             flight = replica.gate.plan(ticket, replica.url, now)
-            if lack := self._shortage(replica, flight, headroom, now):
-                shortage = lack if shortage is NO_REPLICA or lack.of_size else shortage
-                continue
             if (score := _score(replica, flight)) < best_score:
+                if lack := self._shortage(replica, flight, headroom, now):
+                    shortage = lack if shortage is NO_REPLICA or lack.of_size else shortage
+                    continue
                 best, best_score = flight, score
-            if (found := found + 1) == CHOICES:
+            if (compared := compared + 1) == CHOICES:
                 break
+        if best and home and best.replica != home.url and not self.observing:
+            best.forgone = self._forgone(best, home)
         return best or shortage
 
     def chosen(self, flight: Flight) -> Replica:
@@ -121,13 +107,20 @@ class Router:
     def _home(self, ticket: Ticket) -> Replica | None:
         return self.replicas.get(self._homes.of(ticket.demand) or "")
 
-    def _candidates(self, ticket: Ticket, only: Replica | None) -> Iterator[Replica]:
+    def _forgone(self, flight: Flight, home: Replica) -> float:
+        """Nothing, if its home is out of service, or so much busier that it is a hot spot."""
+        hot = home.gate.calls > 2 * self.replicas[flight.replica].gate.calls + SLACK
+        if hot or not home.in_service or home.health.state is not State.UP:
+            return 0.0
+        return max(flight.fresh - home.gate.plan(flight.ticket, home.url, flight.sent).fresh, 0.0)
+
+    def _candidates(
+        self, ticket: Ticket, home: Replica | None, only: Replica | None
+    ) -> Iterable[Replica]:
         if ticket.pinned:
-            yield from (self.replicas[url] for url in ticket.pinned if url in self.replicas)
-            return
-        if home := self._home(ticket):
-            yield home
-        yield from (replica for replica in ([only] if only else self._ring) if replica is not home)
+            return [self.replicas[url] for url in ticket.pinned if url in self.replicas]
+        others = [only] if only else self._ring
+        return chain([home], (other for other in others if other is not home)) if home else others
 
     def _shortage(
         self, replica: Replica, flight: Flight, headroom: float, now: float

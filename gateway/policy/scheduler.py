@@ -8,7 +8,6 @@ Whatever happens to other calls as a result (one starts, one is displaced) is ap
 
 import random
 from collections import deque
-from enum import Enum, StrEnum, auto
 
 from gateway.config.schema import Policy
 from gateway.policy import outlook
@@ -18,32 +17,9 @@ from gateway.policy.gate import HORIZON, HORIZONS_PER_TTFT
 from gateway.policy.ledger import Claim, Counter, Ledger
 from gateway.policy.pool import Pool
 from gateway.policy.reasons import Reason, Refusal
-from gateway.policy.routing import NO_REPLICA, Replica
-from gateway.policy.ticket import Flight, Patience, Ticket
-
-MIN_RETRY_AFTER = 0.5  # the SDKs' own first pause
-MAX_RETRY_AFTER = 60.0  # beyond this, some SDKs ignore the header
-
-
-class Landing(StrEnum):
-    """How a flight ended, as far as its replica is concerned."""
-
-    DONE = auto()
-    NEUTRAL = auto()
-    """Cancelled, or the client's own fault."""
-    BUSY = auto()
-    FAILED = auto()
-    UNREACHABLE = auto()
-
-
-class Retry(Enum):
-    """Whether an attempt that opens a new call follows one that went unanswered."""
-
-    NO = auto()
-    PATIENT = auto()
-    """It waited out the gateway's own Retry-After, and is free."""
-    EAGER = auto()
-    """It draws on the retry budget while its pool is congested."""
+from gateway.policy.refusals import Refusals
+from gateway.policy.routing import Replica
+from gateway.policy.ticket import Flight, Landing, Patience, Retry, Ticket
 
 
 class Scheduler:
@@ -53,6 +29,9 @@ class Scheduler:
         self.accounts: dict[str, Account] = {}
         self.pools: dict[str, Pool] = {}
         self.decisions: deque[tuple[Ticket, Flight | Refusal]] = deque()
+        self.waiting = 0
+        """Over all pools, orphans included."""
+        self.refusals = Refusals(self.pools, self.ledger, rng)
         self._rng = rng
         self.configure(policy)
 
@@ -82,10 +61,6 @@ class Scheduler:
                 pool.queue.forget(account)
             pool.queue.reweigh()
 
-    @property
-    def waiting(self) -> int:
-        return sum(pool.waiting for pool in self.pools.values())
-
     def add_replica(self, pool: str, url: str) -> Replica:
         replica = Replica(url, Counter(f"slots:{pool}:{url}"))
         replica.gate.least_horizon = self._horizon
@@ -101,13 +76,13 @@ class Scheduler:
         self.ledger.lapse(now)
         if retry is Retry.NO:
             pool.sizing.offered += ticket.cost
-            self.ledger.take(ticket.account.first_attempt, now)
+            self.ledger.count(ticket.account.first_attempts, 1, now)
         bound = self.door.open(ticket, now, budgeted=retry is Retry.EAGER and pool.congested())
         if self.observing:
             self._observe(ticket, patience, bound, now)
             return None
         if bound:
-            return self.beyond(ticket, bound, now)
+            return self.refusals.beyond(ticket, bound, now)
         if refusal := self._admit(ticket, patience, now):
             self.door.close(ticket, None, now)
         return refusal
@@ -146,13 +121,13 @@ class Scheduler:
         """Give a newcomer a place in the queue, unless there is none or it would wait in vain."""
         if wait := outlook.hopeless(self.pools[ticket.pool], ticket, now):
             detail = f"expected wait {wait:.2f}s, {ticket.held_by}"
-            return self.refusal(ticket, Reason.DEADLINE, detail)
+            return self.refusals.because(ticket, Reason.DEADLINE, detail)
         bound = self.door.seat(ticket, now)
-        return self.beyond(ticket, bound, now) if bound else None
+        return self.refusals.beyond(ticket, bound, now) if bound else None
 
     def pump(self, pool: Pool, now: float, changed: Replica | None = None) -> None:
         """Start as many waiting calls as there is room for."""
-        while flight := pool.next_flight(now, changed):
+        while pool.waiting and (flight := pool.next_flight(now, changed)):
             pool.queue.serve(flight.ticket, now)
             self.start(flight, now)
 
@@ -214,7 +189,7 @@ class Scheduler:
         self._enqueue(ticket, now)
         self.pump(pool, now)
         bound = self.door.seat(ticket, now) if ticket.waiting else None
-        return self.beyond(ticket, bound, now) if bound else None
+        return self.refusals.beyond(ticket, bound, now) if bound else None
 
     def orphan(self, ticket: Ticket, now: float) -> None:
         """Nobody is listening. A waiting call keeps its place, but is passed over."""
@@ -231,16 +206,9 @@ class Scheduler:
             pool.queue.push(ticket, now)
             self.pump(pool, now)
 
-    def too_long(self, ticket: Ticket) -> Refusal:
-        """The refusal for an attempt whose time in the queue is up."""
-        pool = self.pools[ticket.pool]
-        if not pool.router.usable():
-            return self.refusal(ticket, Reason.NO_REPLICA, str(NO_REPLICA))
-        reason = Reason.DEADLINE if ticket.drops else Reason.MAX_WAIT
-        return self.refusal(ticket, reason, str(ticket.held_by if ticket.pinned else pool.shortage))
-
     def displace(self, victim: Ticket, now: float) -> None:
-        self.decisions.append((victim, self.refusal(victim, Reason.DISPLACED, "the queue is full")))
+        refusal = self.refusals.because(victim, Reason.DISPLACED, "the queue is full")
+        self.decisions.append((victim, refusal))
         self.close(victim, None, now)
 
     def close(self, ticket: Ticket, used: int | None, now: float) -> None:
@@ -253,26 +221,6 @@ class Scheduler:
     def where(self, flight: Flight) -> tuple[Pool, Replica]:
         pool = self.pools[flight.ticket.pool]
         return pool, pool.router.replicas[flight.replica]
-
-    def beyond(self, ticket: Ticket, bound: Claim, now: float) -> Refusal:
-        """The refusal for a limit that binds."""
-        detail = f"{bound.setting}={bound.limit:.0f}"
-        if bound.reason in (Reason.REQUESTS_PER_MINUTE, Reason.TOKENS_PER_MINUTE):
-            return self.refusal(ticket, bound.reason, detail, self.ledger.frees_in(bound, now))
-        if bound.reason is Reason.TENANT_CONCURRENCY:
-            turnover = self.pools[ticket.pool].forecast.typical_call / bound.limit
-            return self.refusal(ticket, bound.reason, detail, turnover)
-        return self.refusal(ticket, bound.reason, detail)
-
-    def refusal(
-        self, ticket: Ticket, reason: Reason, detail: str, seconds: float | None = None
-    ) -> Refusal:
-        """Jitter only lengthens the pause, so that a client which heeds it is never too early."""
-        if seconds is None:
-            seconds = self.pools[ticket.pool].seconds_to_drain(ticket.priority)
-        seconds = max(seconds, MIN_RETRY_AFTER)
-        pause = min(seconds + min(seconds / 2, 5.0) * self._rng.random(), MAX_RETRY_AFTER)
-        return Refusal(reason, detail, pause)
 
     def fall_back(self, ticket: Ticket, now: float) -> bool:
         """Move a waiting call to its pool's fallback, if it can start there at once."""
@@ -291,6 +239,7 @@ class Scheduler:
         pool = self.pools[ticket.pool]
         ticket.waiting = True
         pool.waiting += 1
+        self.waiting += 1
         if not ticket.orphan:
             pool.queue.push(ticket, now)
 
@@ -299,6 +248,7 @@ class Scheduler:
             pool = self.pools[ticket.pool]
             ticket.waiting = False
             pool.waiting -= 1
+            self.waiting -= 1
             self.door.unseat(ticket)
             pool.leave(ticket, now)
 

@@ -2,11 +2,22 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from gateway.policy.account import Account, Priority
 from gateway.policy.estimates import Demand, Lengths
 from gateway.policy.ledger import Lease
+
+
+class Retry(Enum):
+    """Whether an attempt that opens a new call follows one that went unanswered."""
+
+    NO = auto()
+    PATIENT = auto()
+    """It waited out the gateway's own Retry-After, and is free."""
+    EAGER = auto()
+    """It draws on the retry budget while its pool is congested."""
 
 
 class Patience(NamedTuple):
@@ -88,6 +99,8 @@ class Flight:
     """Flights that the replica already had."""
     guessed: bool
     """No reply has yet said how many tokens this tenant's prompts come to."""
+    forgone: float = 0.0
+    """Prompt tokens that another replica has cached, and that it would be worth going there for."""
     slot: Lease | None = None
 
     started: float | None = None
@@ -97,3 +110,14 @@ class Flight:
     first_token: float | None = None
     last_token: float = 0.0
     tokens: int = 0
+
+
+class Landing(StrEnum):
+    """How a flight ended, as far as its replica is concerned."""
+
+    DONE = auto()
+    NEUTRAL = auto()
+    """Cancelled, or the client's own fault."""
+    BUSY = auto()
+    FAILED = auto()
+    UNREACHABLE = auto()

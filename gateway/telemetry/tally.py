@@ -3,8 +3,8 @@
 from time import monotonic
 
 from gateway.calls.call import Call
-from gateway.policy.scheduler import Landing, Scheduler
-from gateway.policy.ticket import Flight, Ticket
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Flight, Landing, Ticket
 from gateway.telemetry import families as m
 from gateway.telemetry.samples import Samples
 

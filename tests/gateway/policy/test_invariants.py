@@ -10,8 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from gateway.policy.door import BYTES, PLACES
 from gateway.policy.estimates import Demand
 from gateway.policy.reasons import Reason, Refusal
-from gateway.policy.scheduler import Landing, Scheduler
-from gateway.policy.ticket import Patience, Ticket
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Landing, Patience, Ticket
 from tests.gateway.policy.world import policy
 
 PLACES_ALLOWED, BYTES_ALLOWED, SLOTS = 4, 1000, 1

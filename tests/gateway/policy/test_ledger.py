@@ -56,7 +56,7 @@ def test_only_confirmed_leases_are_stated_to_the_fleet():
 def test_the_retry_budget_is_earned_by_first_attempts_and_lapses():
     ledger, account = Ledger(), Account("app", Tenant())
     for _ in range(500):
-        ledger.take(account.first_attempt, 0)
+        ledger.count(account.first_attempts, 1, 0)
     assert account.retry_claim(ledger, ours=False).limit == 50 + BUDGET_FLOOR
     ledger.lapse(BUDGET_WINDOW)
     assert account.retry_claim(ledger, ours=False).limit == BUDGET_FLOOR

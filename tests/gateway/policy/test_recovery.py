@@ -8,9 +8,8 @@ from gateway.policy.account import Priority
 from gateway.policy.estimates import Demand, Lengths
 from gateway.policy.load import Load
 from gateway.policy.memory import CEILING
-from gateway.policy.scheduler import Landing
 from gateway.policy.seats import LatencyLimit
-from gateway.policy.ticket import Patience, Ticket
+from gateway.policy.ticket import Landing, Patience, Ticket
 from tests.gateway.policy.test_scheduler import Bench
 from tests.gateway.policy.world import World, chat, policy
 

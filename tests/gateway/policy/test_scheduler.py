@@ -5,8 +5,8 @@ import random
 
 from gateway.policy.estimates import Demand
 from gateway.policy.load import Load
-from gateway.policy.scheduler import Landing, Scheduler
-from gateway.policy.ticket import Patience, Ticket
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Landing, Patience, Ticket
 from tests.gateway.policy.world import policy
 
 

@@ -10,8 +10,8 @@ from gateway.policy.estimates import Demand
 from gateway.policy.load import Load
 from gateway.policy.prefixes import CUTS
 from gateway.policy.reasons import Refusal
-from gateway.policy.scheduler import Landing, Scheduler
-from gateway.policy.ticket import Patience, Ticket
+from gateway.policy.scheduler import Scheduler
+from gateway.policy.ticket import Landing, Patience, Ticket
 from replica.blocks import BlockPool
 from replica.scheduler import Scheduler as EngineScheduler
 from replica.sequence import Sequence
@@ -196,7 +196,7 @@ class World:
 
     def _waited(self, job, attempt):
         if job.attempt == attempt and job.listening and job.ticket.waiting:
-            self._give_up_attempt(job, self.scheduler.too_long(job.ticket))
+            self._give_up_attempt(job, self.scheduler.refusals.too_long(job.ticket))
 
     def _timed_out(self, job, attempt):
         if job.attempt == attempt and job.listening and not (job.streamed and job.first):
