@@ -58,9 +58,9 @@ class Message:
 
     def news(self) -> asyncio.Future[None]:
         """Done when more has arrived. If no more ever will, it raises `Broken`."""
-        self._waiter = self._loop.create_future()
         if self._problem:
-            self.wake(Broken(self._problem))
+            raise Broken(self._problem)
+        self._waiter = self._loop.create_future()
         return self._waiter
 
     # From its connection.

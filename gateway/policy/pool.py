@@ -3,8 +3,12 @@
 That is the head of the queue, with three exceptions that each use room which it cannot: a call that
 is much smaller, one whose prompt is cached where the room is, and any at all if the head is tied to
 a replica that has none.
+
+While calls wait, the whole pool is searched only so often. In between, an event is a reason to look
+at the replica that it changed and at a few others, so a call costs the same in a pool of any size.
 """
 
+import math
 import random
 
 from gateway.config.schema import Pool as PoolSettings
@@ -21,7 +25,10 @@ from gateway.policy.sizing import Sizing
 from gateway.policy.ticket import Flight, Patience, Ticket
 
 NEIGHBOURS = 8
+SEARCH_EVERY = 0.015  # seconds: a little less than the dispatcher's tick
 
+Among = list[Replica] | None
+"""Replicas to look at. None stands for all."""
 Rank = tuple[int, bool]
 """A waiting call's class, and whether it is only after the slack. The lesser goes first."""
 NOBODY: Rank = (len(Priority), False)
@@ -50,6 +57,7 @@ class Pool:
         self._parking = Parking()
         self._overtaken = 0  # tokens that went past large calls since one of those last started
         self._blocked: Ticket | None = None
+        self._searched = -math.inf  # when all replicas were last found to lack room
         self._largest = [Peak() for _ in Priority]
 
     def estimate(self, ticket: Ticket, now: float) -> None:
@@ -90,22 +98,34 @@ class Pool:
                 self._parking.discard(ticket)
                 self.queue.push(ticket, now)
         while found := self.queue.head(now):
-            head, only = found[0], changed if found[0] is self._blocked else None
-            if isinstance(choice := self._for_head(*found, now, only), Flight):
+            head, among = found[0], self._where_to_look(found[0], changed, now)
+            if isinstance(choice := self._for_head(*found, now, among), Flight):
                 return choice
+            if among is None and not head.pinned:
+                self._searched = now
+            elif choice is NO_REPLICA and not head.pinned:
+                choice = self.shortage  # of those few, which says nothing about the pool
             head.held_by = choice
             if not head.pinned or choice is _YIELDING:
                 self._blocked, self.shortage = head, choice
                 head.too_large |= choice.of_size
                 if choice is NO_REPLICA:
                     self.queue.pause(now)
-                return self._overtaker(head, now, only) if choice.of_size else None
+                return self._overtaker(head, now, among) if choice.of_size else None
             self.queue.remove(head, now)
             self._parking.add(head)
         return None
 
+    def _where_to_look(self, head: Ticket, changed: Replica | None, now: float) -> Among:
+        if changed and head is self._blocked:
+            return [changed]
+        if now >= self._searched + SEARCH_EVERY:
+            return None
+        few = self.router.few()
+        return [changed, *few] if changed and changed not in few else few
+
     def _for_head(
-        self, head: Ticket, reserved: bool, now: float, only: Replica | None
+        self, head: Ticket, reserved: bool, now: float, among: Among
     ) -> Flight | Shortage:
         if self.best_elsewhere < _rank(head, reserved, now) and not self.router.observing:
             return _YIELDING
@@ -113,32 +133,32 @@ class Pool:
         spared = head.drops and now > max(self.queue.wanting_until, (head.opened + head.due) / 2)
         head.estimate()
         headroom = 0.0 if reserved or spared else self.headroom(head.priority, now)
-        if not isinstance(choice := self.router.choose(head, headroom, now, only), Flight):
+        if not isinstance(choice := self.router.choose(head, headroom, now, among), Flight):
             return choice
         if head.too_large:
             self._overtaken = 0
-        if choice.forgone and (neighbour := self._neighbour_at_home(head, now)):
+        if choice.forgone and (neighbour := self._neighbour_at_home(head, now, among)):
             return neighbour
         return _CACHED if _worth_a_wait(choice, now) else choice
 
-    def _flight(self, ticket: Ticket, now: float, only: Replica | None = None) -> Flight | None:
+    def _flight(self, ticket: Ticket, now: float, among: Among = None) -> Flight | None:
         ticket.estimate()
-        choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now, only)
+        choice = self.router.choose(ticket, self.headroom(ticket.priority, now), now, among)
         return choice if isinstance(choice, Flight) else None
 
-    def _neighbour_at_home(self, head: Ticket, now: float) -> Flight | None:
+    def _neighbour_at_home(self, head: Ticket, now: float, among: Among) -> Flight | None:
         """One of the same tenant's next few calls that can start where its prompt is cached."""
         if head.overtaken < NEIGHBOURS * head.cost:
             for ticket in self.queue.behind(head, NEIGHBOURS):
-                if (flight := self._flight(ticket, now)) and not flight.forgone:
+                if (flight := self._flight(ticket, now, among)) and not flight.forgone:
                     head.overtaken += ticket.cost
                     return flight
         return None
 
-    def _overtaker(self, head: Ticket, now: float, only: Replica | None) -> Flight | None:
+    def _overtaker(self, head: Ticket, now: float, among: Among) -> Flight | None:
         """Small calls use the room that a large one cannot, until they add up to half of it."""
         for ticket in self.queue.cheapest() if self._overtaken < head.cost / 2 else ():
-            if ticket.cost * SMALL <= head.cost and (flight := self._flight(ticket, now, only)):
+            if ticket.cost * SMALL <= head.cost and (flight := self._flight(ticket, now, among)):
                 self._overtaken += ticket.cost
                 return flight
         return None

@@ -2,8 +2,8 @@
 
 Among those with room, the one with the least (calls on it) x (tokens that it would compute). A
 cached prefix thus attracts a call, but only until its replica has a few times the load of another.
-Once a replica with room is found, it is compared with only a few more, so only a full pool is gone
-through entirely.
+Once a replica with room is found, it is compared with only a few more. The search goes on from
+where the last one stopped, as the hand of a clock does.
 """
 
 import math
@@ -11,7 +11,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
 from gateway.policy.gate import Gate, Shortage
 from gateway.policy.health import Health, State
@@ -78,31 +78,40 @@ class Router:
         return home.gate.cache.cached(ticket.demand) if home else 0.0
 
     def choose(
-        self, ticket: Ticket, headroom: float, now: float, only: Replica | None = None
+        self, ticket: Ticket, headroom: float, now: float, among: list[Replica] | None = None
     ) -> Flight | Shortage:
-        """The best flight for a ticket. If one replica alone has changed, look `only` there."""
+        """The best flight for a ticket: to its home, or to one `among` some replicas or all."""
         avoid = ticket.avoid if ticket.avoid and self.has_untried(ticket) else ()
         home = None if ticket.pinned else self._home(ticket)
-        best, best_score, compared, shortage = None, math.inf, 0, NO_REPLICA
-        for replica in self._candidates(ticket, home, only):
+        best, best_score, compared, full, shortage = None, math.inf, 0, 0, NO_REPLICA
+        for replica in self._candidates(ticket, home, among):
             if replica.url in avoid:
                 continue
             flight = replica.gate.plan(ticket, replica.url, now)
             if (score := _score(replica, flight)) < best_score:
                 if lack := self._shortage(replica, flight, headroom, now):
                     shortage = lack if shortage is NO_REPLICA or lack.of_size else shortage
+                    full += replica is not home
                     continue
                 best, best_score = flight, score
             if (compared := compared + 1) == CHOICES:
                 break
+        if best and among is None:
+            self._ring.rotate(-full)
         if best and home and best.replica != home.url and not self.observing:
             best.forgone = self._forgone(best, home)
         return best or shortage
 
     def chosen(self, flight: Flight) -> Replica:
         self._homes.note(flight.ticket.demand, flight.replica)
-        self._ring.rotate()
+        self._ring.rotate(-1)
         return self.replicas[flight.replica]
+
+    def few(self) -> list[Replica]:
+        """The next replicas in turn."""
+        replicas = list(islice(self._ring, CHOICES))
+        self._ring.rotate(-len(replicas))
+        return replicas
 
     def _home(self, ticket: Ticket) -> Replica | None:
         return self.replicas.get(self._homes.of(ticket.demand) or "")
@@ -115,11 +124,11 @@ class Router:
         return max(flight.fresh - home.gate.plan(flight.ticket, home.url, flight.sent).fresh, 0.0)
 
     def _candidates(
-        self, ticket: Ticket, home: Replica | None, only: Replica | None
+        self, ticket: Ticket, home: Replica | None, among: list[Replica] | None
     ) -> Iterable[Replica]:
         if ticket.pinned:
             return [self.replicas[url] for url in ticket.pinned if url in self.replicas]
-        others = [only] if only else self._ring
+        others = self._ring if among is None else among
         return chain([home], (other for other in others if other is not home)) if home else others
 
     def _shortage(

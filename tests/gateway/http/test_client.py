@@ -10,6 +10,7 @@ import pytest
 from gateway.http.client import Client, Unreachable
 from gateway.http.connection import MAX_FRAMING, Connection
 from gateway.http.message import Broken
+from tests.gateway.waiting import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -82,6 +83,14 @@ async def test_a_reply_that_is_not_whole_is_broken_and_is_not_quoted(reply):
         with pytest.raises(Broken) as raised:
             await fetch(client)
         assert "secret" not in str(raised.value)
+
+
+async def test_a_reply_that_broke_before_it_was_read_is_broken():
+    async with replying((HELLO[:-1], CLOSE)) as (client, _):
+        response = await client.request("POST", "/", [], b"")
+        await until(lambda: not response.connection.reusable)
+        with pytest.raises(Broken):
+            await response.read_all(100)
 
 
 async def test_a_reply_that_nobody_asked_for_never_reaches_the_next_caller():

@@ -5,6 +5,7 @@ from statistics import mean, median
 
 import pytest
 
+from gateway.policy.gate import Gate
 from gateway.policy.pressure import pressure
 from gateway.policy.reasons import Reason
 from tests.gateway.policy.world import Job, World, arrivals, chat, document
@@ -232,3 +233,20 @@ def test_a_cold_burst_does_not_land_in_the_queue_of_an_engine_with_two_slots():
     world = World(None, [{"seqs": 2, "reports": "queue"}])
     world.run([Job(0.1, 10, 100) for _ in range(16)])
     assert world.engines["http://r0"].most_waiting <= 4
+
+
+def test_a_call_costs_about_as_many_looks_in_a_full_pool_of_any_size(monkeypatch):
+    looks, plan = [], Gate.plan
+    monkeypatch.setattr(Gate, "plan", lambda *args: looks.append(1) or plan(*args))
+
+    def overload(replicas):
+        rng, world = random.Random(0), World({"app": {"slo": {"ttft": 1}}}, [{}] * replicas)
+        jobs = world.run([chat(rng, at) for at, _ in arrivals(rng, (2, 100 * replicas))])
+        assert any(job.refusals for job in jobs)
+        each = len(looks) / len(jobs), sum(bool(job.delivered) for job in jobs) / replicas
+        looks.clear()
+        return each
+
+    (few_looks, few_served), (many_looks, many_served) = overload(3), overload(24)
+    assert many_looks < 1.5 * few_looks
+    assert many_served > 0.95 * few_served
