@@ -165,9 +165,8 @@ def _from_options(replicas: list[str] | None, listen: str | None, admin: str | N
         return Policy.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        option = {"pools": "--replica", "admin": "--admin-listen"}.get(
-            str(next(iter(first["loc"]), ""))
-        )
+        options = {"pools": "--replica", "admin": "--admin-listen"}
+        option = first["loc"] and options.get(str(first["loc"][0]))
         _fail(f"{option or 'the options'}: {first['msg'].removeprefix('Value error, ')}")
 
 

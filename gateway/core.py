@@ -9,6 +9,7 @@ from time import monotonic
 
 from gateway.calls.dispatcher import Dispatcher
 from gateway.calls.execution import Executor
+from gateway.calls.failover import Failover
 from gateway.calls.gossip import Gossip
 from gateway.calls.keeper import Keeper
 from gateway.calls.places import Places
@@ -43,10 +44,11 @@ class Core:
         self.gossip = gossip = Gossip(dispatcher, state)
         self.keeper = keeper = Keeper(policy.limits, dispatcher, state, gossip, tally)
         places = Places(dispatcher, state, gossip)
+        failover = Failover(scheduler.ledger, self.fleet, state, gossip)
         executor = Executor(
-            scheduler, dispatcher, keeper.registry, self.fleet, state, gossip, places, tally
+            scheduler, dispatcher, keeper.registry, self.fleet, state, failover, places, tally
         )
-        self.switchboard = Switchboard(policy, executor, keeper)
+        self.switchboard = Switchboard(policy, dispatcher, state, gossip, executor, keeper)
         self.configure(policy)
 
     @property

@@ -1,23 +1,21 @@
-"""One task per call: wait for a turn, run on a replica, and decide what follows a failure.
+"""One task per call: wait for a turn, run on a replica, and after a failure maybe again.
 
 The task belongs to the call and not to any attempt, so it outlives a client that disconnects.
 """
 
 import asyncio
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 
 from gateway.calls.call import Call
 from gateway.calls.dispatcher import Dispatcher
 from gateway.calls.exchange import Exchange
+from gateway.calls.failover import Failover
 from gateway.calls.failure import Failure
-from gateway.calls.gossip import Gossip
 from gateway.calls.places import Places
 from gateway.calls.registry import Registry
-from gateway.calls.suspects import CONDEMNED, Suspects
 from gateway.config.schema import Policy
-from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.policy.scheduler import Scheduler
 from gateway.policy.ticket import Flight, Landing
@@ -25,7 +23,6 @@ from gateway.state.interface import Binding, State
 from gateway.telemetry.tally import Tally
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.member import Member
-from gateway.wire.continuation import can_continue
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +34,9 @@ class Executor:
     registry: Registry
     fleet: Fleet
     state: State
-    gossip: Gossip
+    failover: Failover
     places: Places
     tally: Tally
-    suspects: Suspects = field(default_factory=Suspects)
 
     async def run(self, call: Call, policy: Policy) -> None:
         error = None
@@ -69,8 +65,7 @@ class Executor:
                 member = self.fleet.member(flight)
                 if (failure := await self._fly(call, flight, member, policy)) is None:
                     return
-                ticket.avoid += (flight.replica,) * (flight.replica not in ticket.avoid)
-                if not await self._may_retry(call, member, failure, failures):
+                if not await self.failover.allows(call, member, failure, failures):
                     if failure.reply is None or call.output.reply is not None:
                         raise Refused.because(failure.reason, failure.detail)
                     call.output.begin(failure.reply)
@@ -101,16 +96,16 @@ class Executor:
         call.flown, call.executions = flight, call.executions + 1
         exchange = Exchange(call, flight, member, policy, self._bind, self._on_output)
         if call.crashes:
-            self.suspects.watch(flight, continued=call.output.reply is not None)
+            self.failover.suspects.watch(flight, continued=call.output.reply is not None)
         crashed = False
         try:
             failure = await exchange.run()
             await self._land(call, member, failure)
             if failure and failure.broke and not await member.ready():
                 crashed = failure.crashed = True
-                self._count_crash(call, flight, member)
+                self.failover.count_crash(call, flight, member)
         finally:
-            self.suspects.release(flight, crashed=crashed)
+            self.failover.suspects.release(flight, crashed=crashed)
         return failure
 
     async def _land(self, call: Call, member: Member, failure: Failure | None) -> None:
@@ -137,46 +132,3 @@ class Executor:
         if request.summary.stores_response and transcript and transcript.id and call.flown:
             binding = Binding(call.ticket.pool, call.flown.replica)
             await self.state.bind(request.principal, str(transcript.id), binding)
-
-    async def _may_retry(self, call: Call, member: Member, failure: Failure, failures: int) -> bool:
-        ticket = call.ticket
-        if failure.final:
-            return False
-        if failure.landing is Landing.UNREACHABLE:
-            return True  # nothing ran, so nothing is repeated
-        if call.output.reply is not None and not self._pin_to_continue(call, member):
-            return False
-        if failures >= ticket.account.settings.retries.failovers:
-            return False
-        if failure.asks_to_wait and not self.scheduler.pools[ticket.pool].router.has_untried(
-            ticket
-        ):
-            return False
-        # Work that went down with its replica adds no load when it is run again.
-        hung = failure.reason is Reason.REPLICA_TIMEOUT and member.hung
-        return failure.crashed or hung or await self._spend_budget(call)
-
-    def _pin_to_continue(self, call: Call, member: Member) -> bool:
-        request, transcript = call.request, call.transcript
-        if not (transcript and transcript.text and can_continue(request.api, request.body)):
-            return False
-        call.ticket.pinned, call.model = self.fleet.twins(member), member.model
-        return bool(call.ticket.pinned)
-
-    def _count_crash(self, call: Call, flight: Flight, member: Member) -> None:
-        guilty = call.crashes and self.suspects.to_blame(flight, member.pool.router)
-        call.crashes = CONDEMNED if guilty else call.crashes + 1
-        miss = Miss(call.attempts, monotonic(), None, call.crashes)
-        self.gossip.missed(call.request.caller.fingerprint, miss)
-        if call.crashes >= CONDEMNED:
-            raise Refused.because(Reason.POISON)
-
-    async def _spend_budget(self, call: Call) -> bool:
-        ledger = self.scheduler.ledger
-        claim = call.ticket.account.retry_claim(ledger, ours=True)
-        if ledger.exceeded([claim]):
-            return False
-        lease = ledger.take(claim, monotonic())
-        if rejected := await self.state.confirm([lease]):
-            ledger.release(lease)
-        return not rejected

@@ -8,36 +8,46 @@ still use it, and is cancelled at once if not.
 
 import asyncio
 import itertools
-import math
 from collections import defaultdict
 from time import monotonic
 
 from gateway.calls.attempt import Attempt, Caller
 from gateway.calls.call import Call, Joined, Line
+from gateway.calls.dispatcher import Dispatcher
 from gateway.calls.execution import Executor
 from gateway.calls.following import Following
+from gateway.calls.gossip import Gossip
 from gateway.calls.keeper import Keeper
 from gateway.calls.output import Output, Reader
 from gateway.calls.suspects import CONDEMNED
+from gateway.calls.watch import watch
 from gateway.config.schema import Policy
 from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.policy.ticket import Patience, Retry, Ticket
+from gateway.state.interface import State
 from gateway.wire.endpoints import Api
-
-CONFIRMED_WITHIN = 0.05  # the usual time for the fleet to agree to a slot
 
 
 class Switchboard:
-    def __init__(self, policy: Policy, executor: Executor, keeper: Keeper) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        dispatcher: Dispatcher,
+        state: State,
+        gossip: Gossip,
+        executor: Executor,
+        keeper: Keeper,
+    ) -> None:
         self.policy = policy
         self.accepting = True
         """False while the gateway shuts down. Retries can still join the calls that it has."""
-        self.following = Following(executor.state, executor.gossip, self.join)
+        self.following = Following(state, gossip, self.join)
         self._executor = executor
-        self._scheduler = executor.scheduler
-        self._dispatcher = executor.dispatcher
-        self._gossip = executor.gossip
+        self._scheduler = dispatcher.scheduler
+        self._dispatcher = dispatcher
+        self._gossip = gossip
+        self._state = state
         self._keeper = keeper
         self._numbers = itertools.count()
         self._live: defaultdict[str, int] = defaultdict(int)  # lines, by fingerprint
@@ -46,7 +56,7 @@ class Switchboard:
         caller = attempt.caller
         if attempt.account.settings.coalescing and not self._scheduler.observing:
             line = self.join(caller)
-            if line is None and self._executor.state.shared:
+            if line is None and self._state.shared:
                 line = await self.following.find(caller, self.policy.limits)
                 line = line or self.join(caller)  # a twin may have opened it meanwhile
             if line is not None:
@@ -103,7 +113,7 @@ class Switchboard:
             self._keeper.observe(ticket, caller, miss, coalesce)
             coalesce = None
         output = Output(self.policy.limits.replay_call)
-        call_id = f"{self._executor.state.name}-{ticket.number}"
+        call_id = f"{self._state.name}-{ticket.number}"
         call = Call(call_id, attempt, ticket, output, coalesce, number)
         call.crashes = miss.crashes if miss else 0
         call.task = asyncio.create_task(self._executor.run(call, self.policy))
@@ -124,31 +134,8 @@ class Switchboard:
     def _line(self, call: Call, caller: Caller, joined: Joined | None) -> Line:
         line = Line(Reader(call.output), caller, call.id, joined, self._hang_up, call)
         self._live[caller.fingerprint] += 1
-        now = monotonic()
-        self._watch(line, call, call.ticket.wait_until, now + (caller.silence or math.inf))
+        watch(line, call, self._dispatcher)
         return line
-
-    def _watch(self, line: Line, call: Call, refuse_at: float, gone_at: float) -> None:
-        """Runs at each of an attempt's deadlines, until it has had its first output."""
-        ticket, now, wake = call.ticket, monotonic(), gone_at
-        if call.ended or call.output.reply is not None:
-            return
-        if ticket.waiting and not call.executions:
-            if now >= min(ticket.due, refuse_at) and self._scheduler.fall_back(ticket, now):
-                self._dispatcher.settle()
-            elif now >= refuse_at:
-                line.reader.fail(self._scheduler.refusals.too_long(ticket))
-                return
-            else:
-                falls_back = ticket.may_fall_back and now < ticket.due
-                wake = min(wake, refuse_at, ticket.due if falls_back else refuse_at)
-        elif call.flight and call.flight.slot and not call.flight.slot.confirmed:
-            wake = min(wake, now + CONFIRMED_WITHIN)  # it may yet have to wait
-        if now >= gone_at:  # a load balancer may be hiding the disconnect
-            line.reader.fail(Refusal(Reason.CLIENT_TIMEOUT))
-        elif wake < math.inf:
-            loop, delay = asyncio.get_running_loop(), max(wake - now, 0.001)
-            line.timer = loop.call_later(delay, self._watch, line, call, refuse_at, gone_at)
 
     def _hang_up(self, line: Line) -> None:
         call, reader, fingerprint = line.call, line.reader, line.caller.fingerprint

@@ -141,7 +141,7 @@ class _Reader:
             problem = "should be a mapping of `key: value` lines"
         elif detail["type"] in ("tuple_type", "list_type"):
             problem = "should be a list, such as [a, b]"
-        where = "".join(f"{'.'.join(map(str, place))}: " for _ in place[:1])
+        where = f"{'.'.join(map(str, place))}: " if place else ""
         return f"{self._path}:{self._lines[place]}: {where}{problem}"
 
     def _child(self, marker: yaml.Node, node: yaml.Node, place: Place) -> object:

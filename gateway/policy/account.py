@@ -57,10 +57,8 @@ class Account:
             counter = Counter(f"open:{self.name}")
             claims.append(Claim(counter, 1, limit, Reason.TENANT_CONCURRENCY, "limits.concurrency"))
         if limit := limits.requests_per_minute:
-            counter, reason = (
-                Counter(f"calls:{self.name}", QUOTA_WINDOW),
-                Reason.REQUESTS_PER_MINUTE,
-            )
+            counter = Counter(f"calls:{self.name}", QUOTA_WINDOW)
+            reason = Reason.REQUESTS_PER_MINUTE
             claims.append(Claim(counter, 1, limit, reason, "limits.requests_per_minute"))
         if limit := limits.tokens_per_minute:
             # An estimate may be too high, so a call that seems to exceed the quota gets all of it.

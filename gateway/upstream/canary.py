@@ -42,12 +42,16 @@ class Canary:
         if self._agreed not in leaders:  # a tie goes to the incumbent; without one, all are suspect
             self._agreed = leaders[0] if len(leaders) == 1 else None
         for member, answer in zip(up, answers, strict=True):
-            if answer is None or answer == self._agreed:
-                member.canary_strikes *= answer is None and member.canary_strikes >= STRIKES
-                continue
-            member.canary_strikes += 1
-            if member.canary_strikes == STRIKES:
-                log.warning("%s answers the canary differently from its pool", member.replica.url)
+            if answer is not None and answer != self._agreed:
+                _strike(member)
+            elif answer is not None or member.canary_strikes < STRIKES:  # silence clears no flag
+                member.canary_strikes = 0
+
+
+def _strike(member: Member) -> None:
+    member.canary_strikes += 1
+    if member.canary_strikes == STRIKES:
+        log.warning("%s answers the canary differently from its pool", member.replica.url)
 
 
 async def _ask(member: Member, settings: Settings) -> str | None:

@@ -88,4 +88,4 @@ async def test_a_third_crash_is_the_last(crashed_once):
     await stream.heard(b'"d"')
     await next(engine for engine in others if engine.running).kill()
     assert (await stream).reason == "poison"
-    await until(lambda: not gw.core.switchboard._executor.suspects._runs)
+    await until(lambda: not gw.core.switchboard._executor.failover.suspects._runs)

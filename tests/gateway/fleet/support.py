@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import subprocess
 import sys
+import tempfile
 
 import aiohttp
 import psutil
@@ -49,8 +51,10 @@ class Process(Gateway):
         self.path, self._log = folder / f"{listen}.yaml", folder / f"{listen}.log"
         self.path.write_text(yaml.safe_dump(self.settings))
         command = [sys.executable, "-m", "gateway", "serve", "--config", self.path, *options]
+        self._temporary = tempfile.TemporaryDirectory()  # a killed supervisor leaves its sockets
+        env = os.environ | {"TMPDIR": self._temporary.name}
         with self._log.open("w") as log:
-            self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+            self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env)
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
         self._attempts = []
 
@@ -86,3 +90,4 @@ class Process(Gateway):
         await asyncio.gather(*(a.task for a in self._attempts), return_exceptions=True)
         await self.http.close()
         await self.ended()
+        self._temporary.cleanup()
