@@ -1,7 +1,7 @@
 """The step loop: plan, run, commit, and hand each new token's text to whoever asked for it.
 
 Everything here runs on the event loop. Only `Runner.run` takes time, and it is awaited, so requests
-arrive, leave and are measured while a step is being computed.
+may arrive, leave and be measured while a step is being computed.
 """
 
 import asyncio
@@ -95,7 +95,7 @@ class Engine:
             try:
                 while plan := self.scheduler.plan():
                     self._deliver(self.scheduler.commit(plan, await self.runner.run(plan)))
-                    await asyncio.sleep(0)  # handlers write before a step competes for the GIL
+                    await asyncio.sleep(0)  # handlers get a turn, even if the runner never waits
             except Exception as error:
                 # A device that has raised once (a CUDA error, say) cannot be trusted again.
                 log.exception("a step failed")

@@ -30,7 +30,7 @@ def groups(plan: Plan) -> list[list[int]]:
             group_tokens, longest, padding = tokens, end, 0
             found.append([])
         found[-1].append(place)
-    return found
+    return [sorted(places) for places in found]
 
 
 def arrays(chunks: list[Chunk], block_size: int, sharing: int) -> dict[str, NDArray[Any]]:

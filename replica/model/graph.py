@@ -122,7 +122,6 @@ def check_device(device: str) -> None:
 def _load(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.enable_mem_pattern = False  # it plans for sizes that recur, and a history only grows
     provider, settings = _PROVIDERS[device]
     session = onnxruntime.InferenceSession(path, options, [provider], [settings])
     if provider not in session.get_providers():  # it falls back to the CPU with only a warning

@@ -36,7 +36,7 @@ class Llama:
             inputs = batch.arrays(chunks, self._block_size, self._shape.sharing)
             self._program.run(inputs, out=logits[len(order) : len(order) + len(places)])
             order += places
-        return logits.index_select(0, torch.as_tensor(np.argsort(order), device=logits.device))
+        return logits if order == sorted(order) else logits[np.argsort(order)]
 
 
 class _Forward:

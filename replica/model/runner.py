@@ -1,7 +1,8 @@
-"""The runner of a real model. Steps are computed on one thread, so the event loop stays free."""
+"""The runner of a real model. A step that may be slow gets a thread, so that HTTP is answered."""
 
 import asyncio
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -17,6 +18,7 @@ from replica.request import Request
 from replica.sequence import Plan, Sampling, Sequence
 
 UNSAYABLE = -1e9  # added to a logit; finite, so that an infinity always means a fault
+QUICK = 0.002  # seconds; a shorter step is not worth the 0.1 ms of going to a thread and back
 
 
 class TorchRunner:
@@ -34,6 +36,7 @@ class TorchRunner:
         self._mask = torch.full([checkpoint.shape.vocabulary], UNSAYABLE, device=device)
         self._mask[list(checkpoint.sayable or range(checkpoint.shape.vocabulary))] = 0
         self._thread = ThreadPoolExecutor(1, "step")
+        self._quick_size = 0  # in tokens: steps up to this size have been quick
 
     def sequence(self, request: Request) -> Sequence:
         prompt, max_tokens = request.tokenise(self.tokenizer, self.context)
@@ -46,7 +49,16 @@ class TorchRunner:
         return Sequence(prompt, max_tokens, sampling)
 
     async def run(self, plan: Plan) -> list[int]:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self.step, plan)
+        size, began = sum(chunk.end - chunk.start for chunk in plan), time.perf_counter()
+        if size <= self._quick_size:
+            tokens = self.step(plan)
+        else:
+            tokens = await asyncio.wrap_future(self._thread.submit(self.step, plan))
+        if time.perf_counter() - began < QUICK:
+            self._quick_size = max(self._quick_size, size)
+        else:
+            self._quick_size = min(self._quick_size, size - 1)
+        return tokens
 
     def step(self, plan: Plan) -> list[int]:
         logits = self.model.logits(plan).add_(self._mask)

@@ -11,8 +11,8 @@ def chunk(start, end, blocks=()):
 
 def test_decoding_is_one_group_unless_a_history_is_far_longer_than_the_rest():
     plan = [chunk(50, 51), chunk(0, 30), chunk(900, 901), chunk(7, 8)]
-    assert groups(plan) == [[1], [2, 0, 3]]
-    assert groups([*plan, chunk(8000, 8001)]) == [[1], [4], [2, 0, 3]]
+    assert groups(plan) == [[1], [0, 2, 3]]
+    assert groups([*plan, chunk(8000, 8001)]) == [[1], [4], [0, 2, 3]]
 
 
 @settings(derandomize=True, deadline=None)
