@@ -37,10 +37,12 @@ class Stream:
         self._read(self._splitter.feed(data))
         if self._held and self._call.output.reply is not None:
             return self.release() and not self.stopped
+        if self.stopped or (self._held and self._transcript.begun):
+            return False
         self._unwritten += len(data)
         if self._unwritten > self._limit:
             raise too_large(self._limit)
-        return not (self.stopped or (self._held and self._transcript.begun))
+        return True
 
     def finish(self) -> None:
         """The replica's reply has ended."""

@@ -173,6 +173,13 @@ async def test_endless_output_is_cut_at_the_reply_limit(gateway, engine, piece):
     assert (answer.reason, answer.headers["x-should-retry"]) == ("reply_too_large", "false")
 
 
+async def test_many_small_events_in_the_first_read_are_not_one_large_one(gateway, engine):
+    burst = chunk("x") * 200 + STOP + DONE
+    engine.script = streams(burst)
+    gw = await gateway(engine, limits={"reply": "1KiB"})
+    assert (await gw.chat(stream=True)).body == burst
+
+
 def stalled_reader(gw, *headers):
     """A client that sends a request and reads nothing."""
     body = json.dumps(chat(stream=True))
