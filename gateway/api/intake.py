@@ -80,7 +80,8 @@ class Intake:
     async def _upload(self, request: Request, writer: Writer, policy: Policy) -> bytes:
         """Wait for a body that did not come with its headers."""
         limits, parts, size = policy.limits, [], 0
-        _check_size(int(request.headers.get("content-length", 0)), limits)
+        declared = request.headers.get("content-length", "").lstrip("0")  # int() counts zeros too
+        _check_size(int(declared or 0), limits)
         writer.invite_body()
         try:
             async with asyncio.timeout(policy.timeouts.upload):

@@ -235,3 +235,11 @@ async def test_cors_is_off_unless_the_origin_is_listed(gateway, engine):
     for request in ({"key": "a"}, {"key": "a", "stream": True}, {"key": "wrong"}):
         assert (await gw.chat(headers=ours, **request)).headers[allow] == ours["Origin"]
     assert allow not in (await gw.chat(key="a", headers=theirs)).headers
+
+
+async def test_a_length_may_have_any_number_of_leading_zeros(gateway, engine):
+    gw = await gateway(engine, limits={"body": "1KiB"})
+    reader, writer = await asyncio.open_connection("127.0.0.1", gw.port)
+    writer.write(f"POST {CHAT} HTTP/1.1\r\nContent-Length: {2000:05000}\r\n\r\n".encode())
+    assert (await reader.readline()).split()[1] == b"413"
+    writer.close()
