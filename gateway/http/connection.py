@@ -13,6 +13,8 @@ MAX_HEADERS = 128
 MAX_LINE = 8190  # as in most servers, so that what is accepted here an engine accepts too
 MAX_FRAMING = MAX_HEADERS * MAX_LINE  # the parser hoards a line until it ends
 
+_HEADERS = "its headers are too many or too long"
+
 
 class Connection(asyncio.Protocol, ABC):
     """The `on_` methods are the parser's callbacks. One that raises has the input rejected."""
@@ -38,23 +40,24 @@ class Connection(asyncio.Protocol, ABC):
 
     def data_received(self, data: bytes) -> None:
         self._framing += len(data)
+        problem = ""
         try:
             self._parse(data)
-        except (HttpParserError, HttpParserUpgrade):
-            if self._body:
-                self._pass_on()
-            self._reject("it is not valid HTTP, or its headers are too many or too long")
+        except (HttpParserError, HttpParserUpgrade) as error:
+            ours = isinstance(error.__context__, Broken)  # raised by a callback
+            problem = str(error.__context__) if ours else "it is not valid HTTP"
         if self._body:
             self._pass_on()
-        elif self._framing > MAX_FRAMING:
-            self._reject("its headers are too long")
+        if problem or self._framing > MAX_FRAMING:
+            self._reject(problem or _HEADERS)
 
     def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
         headers, name = self._headers, raw_name.decode().lower()
         value = raw_value.rstrip().decode("utf-8", "surrogateescape")
-        headers[name] = value = f"{headers[name]}, {value}" if name in headers else value
+        if headers.setdefault(name, value) != value:  # a key that is sent twice is still that key
+            headers[name] = value = f"{headers[name]}, {value}"
         if len(headers) > MAX_HEADERS or len(value) > MAX_LINE or len(name) > MAX_LINE:
-            raise Broken
+            raise Broken(_HEADERS)
 
     def on_message_complete(self) -> None:
         if self._body:

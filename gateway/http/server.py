@@ -6,6 +6,7 @@ come, so that one which will be refused is never buffered.
 
 import asyncio
 import contextlib
+import logging
 import socket
 import ssl
 from collections import deque
@@ -18,6 +19,8 @@ from httptools import HttpParserUpgrade, HttpRequestParser
 from gateway.http.connection import MAX_LINE, Connection
 from gateway.http.message import Broken, Request, head
 from gateway.http.writer import Writer
+
+log = logging.getLogger(__name__)
 
 BACKLOG = 4096
 KEEP_ALIVE = 620.0
@@ -42,11 +45,12 @@ async def serving(
         yield
     finally:
         server.close()
-        if tasks := [connection.stop() for connection in connections]:
-            await asyncio.wait(tasks, timeout=LAST_WORDS)
-            for connection in list(connections):
-                connection.abort()
-            await asyncio.wait(tasks)
+        tasks, deadline = [c.stop() for c in connections], monotonic() + LAST_WORDS
+        while connections and monotonic() < deadline:  # one outlives its task until all is sent
+            await asyncio.sleep(0.01)
+        for connection in list(connections):
+            connection.abort()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Connection(Connection):
@@ -114,6 +118,8 @@ class _Connection(Connection):
                 await self._linger()
         except (TimeoutError, ConnectionError):
             self.abort()
+        except Exception:  # asyncio would not report it, since the task is cancelled afterwards
+            log.exception("a connection failed inside the gateway")
         finally:
             self._transport.close()
 
@@ -157,8 +163,10 @@ class _Connection(Connection):
 
     def on_url(self, part: bytes) -> None:
         self._target += part
-        if len(self._target) > MAX_LINE or len(self._requests) >= MAX_PIPELINED:
-            raise Broken
+        if len(self._target) > MAX_LINE:
+            raise Broken("its URL is too long")
+        if len(self._requests) >= MAX_PIPELINED:
+            raise Broken("too many are pipelined")
 
     def on_headers_complete(self) -> None:
         parser, request = self._parser, Request(self._loop, self._transport)

@@ -77,7 +77,8 @@ class Writer:
     def _head(self, status: int, headers: Headers, length: int | None) -> bytes:
         request, modern = self._request, self._request.version == "1.1"
         self.begun, self._chunked = True, modern and length is None
-        self.keep_alive = self.keep_alive and modern and request.keep_alive and request.complete
+        framed = modern or length is not None
+        self.keep_alive = self.keep_alive and framed and request.keep_alive and request.complete
         first = _first_lines(status, int(time.time()))
         if self._chunked:
             first += "\r\nTransfer-Encoding: chunked"
@@ -85,6 +86,8 @@ class Writer:
             first += f"\r\nContent-Length: {length}"
         if not self.keep_alive:
             first += "\r\nConnection: close"
+        elif not modern:
+            first += "\r\nConnection: keep-alive"
         return head(first, headers + self.headers)
 
     def _write(self, data: bytes) -> None:

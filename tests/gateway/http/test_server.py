@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from gateway.http import server
 from gateway.http.connection import MAX_FRAMING, MAX_HEADERS, MAX_LINE, Connection
 from gateway.http.message import Broken
-from tests.gateway.waiting import until
+from tests.gateway.waiting import PATIENCE, until
 
 GET = b"GET /a HTTP/1.1\r\nHost: h\r\n"
 POST = b"POST /a HTTP/1.1\r\nHost: h\r\n"
@@ -38,6 +38,8 @@ class Echo:
             writer.begin(200, [], None)
             writer.write(b"one")
             writer.end()
+        elif request.path == "/bug":
+            raise ZeroDivisionError
         elif request.path == "/hang":
             try:
                 await asyncio.Event().wait()
@@ -54,6 +56,7 @@ class Echo:
 @contextlib.asynccontextmanager
 async def serving():
     listener, echo = socket.create_server(("127.0.0.1", 0)), Echo()
+    echo.listener = listener
     echo.connect = lambda: asyncio.open_connection(*listener.getsockname())
     async with server.serving(echo, listener, None):
         yield echo
@@ -104,6 +107,26 @@ async def test_header_names_lose_their_case_and_repeats_are_joined(echo):
     assert echo.requests[0].headers == {"host": "h", "x-a": "1, 2", "empty": "", "odd": "\udcff"}
 
 
+async def test_a_header_that_is_merely_said_twice_keeps_its_value(echo):
+    await talk(echo, GET + b"Authorization: Bearer k\r\n" * 2 + b"\r\n", LAST)
+    assert echo.requests[0].headers["authorization"] == "Bearer k"
+
+
+@pytest.mark.parametrize(
+    ("request_", "problem"),
+    [
+        (b"hello\r\n\r\n", b"it is not valid HTTP"),
+        (b"GET /%b HTTP/1.1\r\n\r\n" % (b"a" * MAX_LINE), b"its URL is too long"),
+        (GET + b"A: a%b\r\n\r\n" % (b"a" * MAX_LINE), b"its headers are too many or too long"),
+        (HELLO * 100, b"too many are pipelined"),
+    ],
+    ids=range(4),
+)
+async def test_a_rejection_names_its_cause(echo, request_, problem):
+    last = answers(await talk(echo, request_))[-1]
+    assert last == (b"400", b"The request was rejected: %b.\n" % problem)
+
+
 @pytest.mark.parametrize(
     "request_",
     [
@@ -114,7 +137,7 @@ async def test_header_names_lose_their_case_and_repeats_are_joined(echo):
         GET + b"secret : 1\r\n\r\n",
         GET + b"A: secret\nB: 2\r\n\r\n",
         GET + b"A: %b\r\n\r\n" % (b"a" * (MAX_LINE + 1)),
-        GET + b"A: aaaaaaaa\r\n" * MAX_LINE + b"\r\n",
+        GET + b"A: aaaa\r\nA: bbbb\r\n" * MAX_LINE + b"\r\n",
         GET + b"".join(b"A%d: 1\r\n" % n for n in range(MAX_HEADERS)) + b"\r\n",
         GET + b"Endless: " + b"a" * 2 * MAX_FRAMING,
         POST + b"Content-Length: 1\r\nContent-Length: 2\r\n\r\nab",
@@ -181,6 +204,43 @@ async def test_a_stream_is_chunked_unless_the_client_is_too_old_for_that(echo):
     assert answers(modern)[0] == (b"200", b"3\r\none\r\n0\r\n\r\n")
     old = await talk(echo, b"GET /stream HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
     assert (answers(old), b"chunked" in old) == ([(b"200", b"one")], False)
+
+
+async def test_an_old_client_keeps_its_connection_only_if_it_asks_to(echo):
+    heard = await talk(
+        echo, b"GET /a HTTP/1.0\r\nConnection: Keep-Alive\r\n\r\n", b"GET /b HTTP/1.0\r\n\r\n"
+    )
+    assert answers(heard) == [(b"200", b"/a"), (b"200", b"/b")]
+    assert re.findall(rb"Connection: (\S+)", heard) == [b"keep-alive", b"close"]
+
+
+async def test_a_handler_that_fails_is_logged(echo, caplog):
+    assert await talk(echo, b"GET /bug HTTP/1.1\r\n\r\n") == b""
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
+
+
+async def test_an_answer_that_is_written_but_not_yet_taken_outlives_the_listener(monkeypatch):
+    """It is too small to pause its writer, and too large for the sockets' buffers."""
+    monkeypatch.setattr(server, "LAST_WORDS", PATIENCE)
+    loop, body = asyncio.get_running_loop(), b"a" * 50_000
+
+    async def read_late(client):
+        await until(lambda: echo.listener.fileno() == -1)
+        heard = b""
+        while data := await loop.sock_recv(client, 4096):
+            heard += data
+        return heard
+
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.setblocking(False)
+        async with serving() as echo:
+            echo.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+            await loop.sock_connect(client, echo.listener.getsockname())
+            await loop.sock_sendall(client, POST + b"Content-Length: 50000\r\n\r\n" + body)
+            await until(lambda: echo.requests and echo.requests[0].exhausted)
+            reading = asyncio.create_task(read_late(client))
+        assert answers(await reading) == [(b"200", b"/a" + body)]
 
 
 async def test_a_handler_is_cancelled_when_its_client_leaves_or_the_server_closes(monkeypatch):
