@@ -40,9 +40,10 @@ class Exchange:
     """Told of every write, and of how many tokens it held."""
 
     async def run(self) -> Failure | None:
-        flight, limit = self.flight, self.policy.timeouts.call
+        flight = self.flight
+        deadline = self.member.deadlines[flight] = asyncio.timeout(self.policy.timeouts.call)
         try:
-            async with asyncio.timeout(limit) as self.member.deadlines[flight]:
+            async with deadline:
                 await self._exchange()
         except Failure as failure:
             return failure
@@ -53,7 +54,7 @@ class Exchange:
                 return None  # only what follows the finish was lost
             if isinstance(error, Broken):
                 return Failure(Landing.FAILED, "the connection to the replica broke")
-            if limit and monotonic() >= flight.sent + limit * 0.99:
+            if deadline.when():  # the monitor ends a stalled flight by moving it to 0
                 return Failure(Landing.NEUTRAL, "timeouts.call has passed", Reason.REPLICA_TIMEOUT)
             return Failure(Landing.FAILED, "the replica made no progress", Reason.REPLICA_TIMEOUT)
         finally:

@@ -3,12 +3,8 @@
 That is the head of the queue, with three exceptions that each use room which it cannot: a call that
 is much smaller, one whose prompt is cached where the room is, and any at all if the head is tied to
 a replica that has none.
-
-While calls wait, the whole pool is searched only so often. In between, an event is a reason to look
-at the replica that it changed and at a few others, so a call costs the same in a pool of any size.
 """
 
-import math
 import random
 
 from gateway.config.schema import Pool as PoolSettings
@@ -20,15 +16,13 @@ from gateway.policy.fair_queue import FairQueue
 from gateway.policy.gate import HORIZON, SMALL, Shortage
 from gateway.policy.ledger import Ledger
 from gateway.policy.parking import Parking
-from gateway.policy.routing import NO_REPLICA, Replica, Router
+from gateway.policy.routing import NO_REPLICA, Among, Replica, Router
+from gateway.policy.search import Search
 from gateway.policy.sizing import Sizing
 from gateway.policy.ticket import Flight, Patience, Ticket
 
 NEIGHBOURS = 8
-SEARCH_EVERY = 0.015  # seconds: a little less than the dispatcher's tick
 
-Among = list[Replica] | None
-"""Replicas to look at. None stands for all."""
 Rank = tuple[int, bool]
 """A waiting call's class, and whether it is only after the slack. The lesser goes first."""
 NOBODY: Rank = (len(Priority), False)
@@ -56,8 +50,7 @@ class Pool:
         """What last kept the head of the queue waiting."""
         self._parking = Parking()
         self._overtaken = 0  # tokens that went past large calls since one of those last started
-        self._blocked: Ticket | None = None
-        self._searched = -math.inf  # when all replicas were last found to lack room
+        self._search = Search(self.router)
         self._largest = [Peak() for _ in Priority]
 
     def estimate(self, ticket: Ticket, now: float) -> None:
@@ -98,37 +91,33 @@ class Pool:
                 self._parking.discard(ticket)
                 self.queue.push(ticket, now)
         while found := self.queue.head(now):
-            head, among = found[0], self._where_to_look(found[0], changed, now)
-            if isinstance(choice := self._for_head(*found, now, among), Flight):
+            head, reserved = found
+            if self.best_elsewhere < _rank(head, reserved, now) and not self.router.observing:
+                head.held_by = self.shortage = _YIELDING
+                return None
+            among = self._search.among(head, changed, now)
+            if isinstance(choice := self._for_head(head, reserved, now, among), Flight):
                 return choice
-            if among is None and not head.pinned:
-                self._searched = now
-            elif choice is NO_REPLICA and not head.pinned:
-                choice = self.shortage  # of those few, which says nothing about the pool
-            head.held_by = choice
-            if not head.pinned or choice is _YIELDING:
-                self._blocked, self.shortage = head, choice
-                head.too_large |= choice.of_size
-                if choice is NO_REPLICA:
-                    self.queue.pause(now)
+            if not head.pinned:
+                self._block(head, choice, among, now)
                 return self._overtaker(head, now, among) if choice.of_size else None
+            head.held_by = choice
             self.queue.remove(head, now)
             self._parking.add(head)
         return None
 
-    def _where_to_look(self, head: Ticket, changed: Replica | None, now: float) -> Among:
-        if changed and head is self._blocked:
-            return [changed]
-        if now >= self._searched + SEARCH_EVERY:
-            return None
-        few = self.router.few()
-        return [changed, *few] if changed and changed not in few else few
+    def _block(self, head: Ticket, shortage: Shortage, among: Among, now: float) -> None:
+        self._search.failed(head, among, now)
+        if shortage is not NO_REPLICA or among is None:  # a few that are down are not the pool
+            self.shortage = shortage
+        head.held_by = self.shortage
+        head.too_large |= shortage.of_size
+        if self.shortage is NO_REPLICA:
+            self.queue.pause(now)
 
     def _for_head(
         self, head: Ticket, reserved: bool, now: float, among: Among
     ) -> Flight | Shortage:
-        if self.best_elsewhere < _rank(head, reserved, now) and not self.router.observing:
-            return _YIELDING
         # While nobody is being turned away, nobody shall be for the sake of headroom alone.
         spared = head.drops and now > max(self.queue.wanting_until, (head.opened + head.due) / 2)
         head.estimate()

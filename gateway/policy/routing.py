@@ -42,6 +42,10 @@ class Replica:
         return not (self.drained or self.departed)
 
 
+Among = list[Replica] | None
+"""Replicas to look at. None stands for all."""
+
+
 class Router:
     def __init__(self, ledger: Ledger, rng: random.Random) -> None:
         self.replicas: dict[str, Replica] = {}
@@ -78,7 +82,7 @@ class Router:
         return home.gate.cache.cached(ticket.demand) if home else 0.0
 
     def choose(
-        self, ticket: Ticket, headroom: float, now: float, among: list[Replica] | None = None
+        self, ticket: Ticket, headroom: float, now: float, among: Among = None
     ) -> Flight | Shortage:
         """The best flight for a ticket: to its home, or to one `among` some replicas or all."""
         avoid = ticket.avoid if ticket.avoid and self.has_untried(ticket) else ()
@@ -107,8 +111,8 @@ class Router:
         self._ring.rotate(-1)
         return self.replicas[flight.replica]
 
-    def few(self) -> list[Replica]:
-        """The next replicas in turn."""
+    def take_turns(self) -> list[Replica]:
+        """A few replicas, and the next few the next time."""
         replicas = list(islice(self._ring, CHOICES))
         self._ring.rotate(-len(replicas))
         return replicas
@@ -123,9 +127,7 @@ class Router:
             return 0.0
         return max(flight.fresh - home.gate.plan(flight.ticket, home.url, flight.sent).fresh, 0.0)
 
-    def _candidates(
-        self, ticket: Ticket, home: Replica | None, among: list[Replica] | None
-    ) -> Iterable[Replica]:
+    def _candidates(self, ticket: Ticket, home: Replica | None, among: Among) -> Iterable[Replica]:
         if ticket.pinned:
             return [self.replicas[url] for url in ticket.pinned if url in self.replicas]
         others = self._ring if among is None else among

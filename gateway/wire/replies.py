@@ -143,7 +143,8 @@ class Transcript:
             raise InBandError(chunk.error)
         for choice in chunk.choices or ():
             if choice.finish_reason in _ABORTS:
-                raise InBandError(choice.finish_reason)
+                raise InBandError(choice.finish_reason)  # before any of this event counts
+        for choice in chunk.choices or ():
             self._read_choice(choice)
             self.first_chunk = self.first_chunk or data
         if chunk.usage:

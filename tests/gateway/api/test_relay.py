@@ -73,6 +73,12 @@ async def test_an_error_inside_a_200_gets_its_real_status(gateway, engine):
         assert (answer.status, answer.json) == (400, error)
 
 
+async def test_an_event_with_an_aborted_choice_begins_no_stream(gateway, engine):
+    choices = [{"index": 0, "delta": {"content": "a"}}, {"index": 1, "finish_reason": "abort"}]
+    engine.script = streams(event({"choices": choices}), DONE)
+    assert (await (await gateway(engine)).chat(stream=True, n=2)).status == 500
+
+
 async def reset(call):
     linger = struct.pack("ii", 1, 0)
     sock = call.request.transport.get_extra_info("socket")

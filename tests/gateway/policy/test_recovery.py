@@ -17,10 +17,10 @@ SCRAPE = 0.025
 
 
 class Scripted(Bench):
-    """One replica, whose gauges say whatever the test likes."""
+    """Its first replica's gauges say whatever the test likes."""
 
-    def __init__(self, tenants=None, load=None, **pool):
-        super().__init__(tenants, 1, **pool)
+    def __init__(self, tenants=None, load=None, replicas=1, **pool):
+        super().__init__(tenants, replicas, **pool)
         self.gate, self.load, self.now = self.replicas[0].gate, load or Load(), 1000.0
         self.wait(SCRAPE)
 
