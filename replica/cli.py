@@ -24,7 +24,7 @@ from replica.timing import Timing
 # sequences a CPU gains no throughput.
 SIM_KV_TOKENS, SIM_SEQS, SIM_CONTEXT = 200_000, 256, 32_768
 REAL_KV_TOKENS, REAL_SEQS = 16_384, 32
-EXTRA = ("torch", "onnx", "onnxruntime", "safetensors", "tokenizers", "huggingface_hub", "jinja2")
+EXTRA = ("torch", "numpy", "safetensors", "tokenizers", "huggingface_hub", "jinja2")
 
 
 class Device(StrEnum):

@@ -1,5 +1,6 @@
 """What a model is before it runs: its shape, its weights and its tokenizer."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -25,6 +26,11 @@ class Shape:
     def sharing(self) -> int:
         """How many query heads share a KV head."""
         return self.heads // self.kv_heads
+
+    @property
+    def bytes(self) -> int:
+        """Of all weights, in float32."""
+        return 4 * sum(math.prod(size) for _, size in self.weights())
 
     def weights(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Every weight's name, as in transformers' `LlamaForCausalLM`, and its size."""

@@ -1,113 +1,89 @@
-"""Llama's forward pass in float32, over a paged KV cache.
+"""Llama's forward pass in float32, arranged for few operations a step.
 
-The cache is a table with a row, or slot, for each token. A layer writes its new keys and values to
-their slots, gathers each sequence's history from the table, and attends to that.
-
-Query heads that share a KV head attend as further rows of it, so that it is read only once.
+At these sizes an operation's overhead rivals its arithmetic, so the weights are rewritten once:
+Q, K and V are one projection, as are gate and up; a norm's gain is part of the projection after it;
+each head's dimensions are paired, which makes RoPE one complex multiplication; and the query heads
+are in the order that attention reads and writes them.
 """
 
-import numpy as np
+import math
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
+from torch.nn.functional import silu
 
-from replica.blocks import BlockPool
-from replica.model import batch
+from replica.model.attention import PagedAttention
 from replica.model.checkpoint import Checkpoint
-from replica.model.graph import Graph, Program, Value
+from replica.model.linear import Linear
 from replica.sequence import Plan
 
 
-class Llama:
-    def __init__(self, checkpoint: Checkpoint, pool: BlockPool, device: str, threads: int) -> None:
-        self._shape = shape = checkpoint.shape
-        self._block_size = pool.block_size
-        slot = shape.kv_heads * shape.head_width
-        self._cache = torch.empty(shape.layers, 2, pool.capacity_tokens, slot, device=device)
-        self._program = Program(
-            lambda graph: _Forward(graph, checkpoint, self._cache).logits(), device, threads
-        )
+class Layer:
+    def __init__(self, checkpoint: Checkpoint, index: int, device: torch.device) -> None:
+        shape = checkpoint.shape
 
-    def logits(self, plan: Plan) -> Tensor:
-        """Compute a plan into the KV cache. Returns the logits that follow each of its chunks."""
-        logits = self._cache.new_empty(len(plan), self._shape.vocabulary)
-        order: list[int] = []
-        for places in batch.groups(plan):
-            chunks = [plan[place] for place in places]
-            inputs = batch.arrays(chunks, self._block_size, self._shape.sharing)
-            self._program.run(inputs, out=logits[len(order) : len(order) + len(places)])
-            order += places
-        return logits if order == sorted(order) else logits[np.argsort(order)]
+        def weight(name: str) -> Tensor:
+            stored = checkpoint.weights[f"model.layers.{index}.{name}.weight"]
+            return stored.to(device, torch.float32)
 
-
-class _Forward:
-    """Records the pass over one group, once. Activations are [chunk, token, width]."""
-
-    def __init__(self, op: Graph, checkpoint: Checkpoint, cache: Tensor) -> None:
-        self._op = op
-        self._shape = checkpoint.shape
-        self._weights = checkpoint.weights
-        self._cache = cache
-        self._tokens = op.input("tokens", np.int64, "chunks", "tokens")
-        self._positions = op.input("positions", np.int64, "chunks", "tokens")
-        self._slots = op.input("slots", np.int64, "chunks", "tokens", 1)
-        self._history = op.input("history", np.int64, "chunks", "past")
-        self._mask = op.input("mask", np.float32, "chunks", 1, "queries", "past")
-        angles = torch.arange(self._shape.context).outer(checkpoint.frequencies)
-        self._cos, self._sin = op.weight(angles.cos()), op.weight(angles.sin())
-
-    def logits(self) -> Value:
-        op, shape = self._op, self._shape
-        positions, mask = self._positions, self._mask
-        x = op("Gather", op.weight(self._weights["model.embed_tokens.weight"]), self._tokens)
-        for index, (keys, values) in enumerate(self._cache):
-            layer = f"model.layers.{index}"
-            normed = self._norm(x, f"{layer}.input_layernorm")
-            k, v = (self._linear(normed, f"{layer}.self_attn.{name}_proj") for name in "kv")
-            k = self._remember(keys, self._rotate(k, positions, shape.kv_heads))
-            v = self._remember(values, v)
-            if index == shape.layers - 1:  # the other tokens were needed only for their KV
-                x, normed, positions = map(self._last_token, (x, normed, positions))
-                mask = op("Gather", mask, [-1] * shape.sharing, axis=2)
-            x = op("Add", x, self._attention(layer, normed, positions, k, v, mask))
-            x = op("Add", x, self._mlp(layer, self._norm(x, f"{layer}.post_attention_layernorm")))
-        return op("Flatten", self._linear(self._norm(x, "model.norm"), "lm_head"))
-
-    def _attention(
-        self, layer: str, x: Value, positions: Value, k: Value, v: Value, mask: Value
-    ) -> Value:
-        op, shape = self._op, self._shape
+        def paired(rows: Tensor) -> Tensor:
+            """Transformers rotates dimension i with i + half; put those two side by side."""
+            halves = rows.view(-1, 2, shape.head_width // 2, shape.width)
+            return halves.transpose(1, 2).flatten(0, 2)
 
         def dealt(rows: Tensor) -> Tensor:
             """Transformers keeps a KV head's query heads together; let the KV heads take turns."""
-            heads = rows.reshape(shape.kv_heads, shape.sharing, shape.head_width, shape.width)
+            heads = rows.reshape(shape.kv_heads, -1, shape.head_width, shape.width)
             return heads.transpose(0, 1).flatten(0, 2)
 
-        q_proj, o_proj = (self._weights[f"{layer}.self_attn.{name}_proj.weight"] for name in "qo")
-        q = self._rotate(op("MatMul", x, op.weight(dealt(q_proj).T)), positions, shape.heads)
-        q = op("Reshape", q, [0, -1, shape.kv_heads * shape.head_width])  # 0 keeps that size
-        y = op("Attention", q, k, v, mask, q_num_heads=shape.kv_heads, kv_num_heads=shape.kv_heads)
-        y = op("Reshape", y, [0, -1, shape.heads * shape.head_width])
-        return op("MatMul", y, op.weight(dealt(o_proj.T)))
+        def gain(name: str) -> Tensor:
+            return weight(name) * math.sqrt(shape.width)
 
-    def _mlp(self, layer: str, x: Value) -> Value:
-        op = self._op
-        gate, up = (self._linear(x, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
-        silu = op("Mul", gate, op("Sigmoid", gate))
-        return self._linear(op("Mul", silu, up), f"{layer}.mlp.down_proj")
+        linear = partial(Linear, model_bytes=shape.bytes)
+        q, k, v, o = (weight(f"self_attn.{name}_proj") for name in "qkvo")
+        gate, up, down = (weight(f"mlp.{name}_proj") for name in ("gate", "up", "down"))
+        self.qkv = linear(torch.cat([paired(dealt(q)), paired(k), v]) * gain("input_layernorm"))
+        self.out = linear(dealt(o.T).T.contiguous())
+        self.gate_up = linear(torch.cat([gate, up]) * gain("post_attention_layernorm"))
+        self.down = linear(down)
 
-    def _remember(self, table: Tensor, new: Value) -> Value:
-        """Store new keys or values, and return each chunk's whole history of them."""
-        return self._op("Gather", self._op.store(table, self._slots, new), self._history)
 
-    def _last_token(self, x: Value) -> Value:
-        return self._op("Gather", x, [-1], axis=1)
+class Llama:
+    def __init__(
+        self, checkpoint: Checkpoint, blocks: int, block_size: int, device: torch.device
+    ) -> None:
+        def weight(name: str) -> Tensor:
+            return checkpoint.weights[f"{name}.weight"].to(device, torch.float32)
 
-    def _rotate(self, x: Value, positions: Value, heads: int) -> Value:
-        return self._op("RotaryEmbedding", x, self._cos, self._sin, positions, num_heads=heads)
+        self._shape = shape = checkpoint.shape
+        self._attention = PagedAttention(shape, blocks, block_size, device)
+        self._embedding = weight("model.embed_tokens")
+        self._layers = [Layer(checkpoint, index, device) for index in range(shape.layers)]
+        head = weight("lm_head") * weight("model.norm") * math.sqrt(shape.width)
+        self._head = Linear(head, shape.bytes)
+        self._least_norm = torch.tensor(math.sqrt(shape.norm_epsilon * shape.width), device=device)
+        angles = torch.arange(shape.context).view(-1, 1, 1) * checkpoint.frequencies
+        self._rotations = torch.polar(torch.ones_like(angles), angles).to(device)
 
-    def _linear(self, x: Value, name: str) -> Value:
-        return self._op("MatMul", x, self._op.weight(self._weights[f"{name}.weight"].T))
+    def logits(self, plan: Plan) -> Tensor:
+        """Compute a plan into the KV cache. Returns the logits that follow each of its chunks."""
+        shape = self._shape
+        batch = self._attention.prepare(plan)
+        rotations = self._rotations.index_select(0, batch.positions)
+        x = self._embedding.index_select(0, batch.tokens)
+        groups = batch.groups
+        for index, layer in enumerate(self._layers):
+            qkv = layer.qkv(self._norm(x)).view(x.shape[0], -1, shape.head_width)
+            qkv.view(torch.complex64).narrow(1, 0, shape.heads + shape.kv_heads).mul_(rotations)
+            if layer is self._layers[-1]:  # the other rows were needed only for their KV
+                x, groups = x.index_select(0, batch.last_rows), [group.ends() for group in groups]
+            x += layer.out(self._attention.attend(index, batch.slots, groups, qkv))
+            gate, up = layer.gate_up(self._norm(x)).chunk(2, dim=1)
+            x += layer.down(silu(gate, inplace=True).mul_(up))
+        return self._head(self._norm(x.index_select(0, batch.order)))
 
-    def _norm(self, x: Value, name: str) -> Value:
-        gain = self._op.weight(self._weights[f"{name}.weight"])
-        return self._op("RMSNormalization", x, gain, epsilon=self._shape.norm_epsilon)
+    def _norm(self, x: Tensor) -> Tensor:
+        """RMSNorm, less its gain and a factor of sqrt(width), in half of `rms_norm`'s time."""
+        return x / torch.hypot(vector_norm(x, dim=1, keepdim=True), self._least_norm)

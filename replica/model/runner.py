@@ -11,7 +11,6 @@ from replica.blocks import BlockPool
 from replica.errors import StartupError
 from replica.model import hub, tinygpt
 from replica.model.checkpoint import Checkpoint
-from replica.model.graph import check_device
 from replica.model.llama import Llama
 from replica.model.sampler import sample
 from replica.request import Request
@@ -32,10 +31,10 @@ class TorchRunner:
     ) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.context = context or checkpoint.shape.context
-        self.model = Llama(checkpoint, pool, device, threads)
+        self.model = Llama(checkpoint, pool.blocks, pool.block_size, torch.device(device))
         self._mask = torch.full([checkpoint.shape.vocabulary], UNSAYABLE, device=device)
         self._mask[list(checkpoint.sayable or range(checkpoint.shape.vocabulary))] = 0
-        self._thread = ThreadPoolExecutor(1, "step")
+        self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
         self._quick_size = 0  # in tokens: steps up to this size have been quick
 
     def sequence(self, request: Request) -> Sequence:
@@ -61,16 +60,28 @@ class TorchRunner:
         return tokens
 
     def step(self, plan: Plan) -> list[int]:
-        logits = self.model.logits(plan).add_(self._mask)
-        return sample(logits, [chunk.sequence for chunk in plan])
+        with torch.inference_mode():
+            logits = self.model.logits(plan).add_(self._mask)
+            return sample(logits, [chunk.sequence for chunk in plan])
 
 
 def load(
     model: str, pool: BlockPool, context: int | None, device: str, threads: int
 ) -> TorchRunner:
-    check_device(device)
-    torch.set_num_threads(1)  # its threads would compete with those of ONNX Runtime
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda needs a GPU and a CUDA build of torch")
+    torch.set_num_threads(threads)
+    _keep_freed_memory()
     checkpoint = tinygpt.checkpoint() if model == "tinygpt" else hub.checkpoint(model)
     if context and context > checkpoint.shape.context:
         raise StartupError(f"--max-context is over this model's {checkpoint.shape.context} tokens")
     return TorchRunner(checkpoint, pool, context, device, threads)
+
+
+def _keep_freed_memory() -> None:
+    """Spare each prefill step thousands of page faults on the memory that the last one freed.
+
+    glibc keeps up to twice the largest block, under 32 MiB, that it has seen freed: see the dynamic
+    threshold in mallopt(3). This block is never touched, so other allocators lose nothing by it.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)

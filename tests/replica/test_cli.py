@@ -44,14 +44,10 @@ async def test_crash_exits_at_once():
         assert await child.wait() == 1
 
 
-async def test_the_default_is_tinygpt_with_no_faults_and_no_telemetry(tmp_path, monkeypatch):
-    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
-    for name in ("HOME", "XDG_CACHE_HOME", "TMPDIR"):
-        monkeypatch.setenv(name, str(tmp_path))
+async def test_the_default_model_is_tinygpt_which_has_no_faults():
     async with process() as (_, tinygpt):
         assert len(await tinygpt.chat(user("Hello"), max_tokens=5)) == 5
         assert (await tinygpt.post("/sim/fault", fault="crash")).status == 404
-    assert not list(tmp_path.iterdir())  # no device id, and no copy of the weights
 
 
 async def refusal(*arguments, without=()):

@@ -1,19 +1,9 @@
-from contextlib import suppress
-
 import pytest
 import torch
 
-from replica.errors import StartupError
-from replica.model.graph import check_device
-
 torch.set_num_threads(1)  # test workers share the cores
 
-DEVICES = ["cpu"]
-with suppress(StartupError):
-    check_device("cuda")
-    DEVICES.append("cuda")
 
-
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return request.param
