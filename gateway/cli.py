@@ -165,9 +165,11 @@ def _from_options(replicas: list[str] | None, listen: str | None, admin: str | N
         return Policy.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        options = {"pools": "--replica", "admin": "--admin-listen"}
-        option = first["loc"] and options.get(str(first["loc"][0]))
-        _fail(f"{option or 'the options'}: {first['msg'].removeprefix('Value error, ')}")
+        problem = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:  # it is the policy as a whole that is wrong
+            _fail(f"an address off loopback takes a policy file, given with --config: {problem}")
+        options = {"pools": "--replica", "listen": "--listen", "admin": "--admin-listen"}
+        _fail(f"{options[str(first['loc'][0])]}: {problem}")
 
 
 def _ask(client: AdminClient, path: str, body: object = None) -> Any:

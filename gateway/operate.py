@@ -27,23 +27,28 @@ class AdminClient:
         headers = {"Content-Type": "application/json"}
         if self.token:
             headers["Authorization"] = f"Bearer {self.token}"
+        opener = self._opener()
         try:
-            # No proxy from the environment: it would be given the token.
-            opener = urllib.request.build_opener(
-                urllib.request.ProxyHandler({}),
-                urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.ca)),
-            )
-            with opener.open(
-                urllib.request.Request(base + path, data, headers), None, TIMEOUT
-            ) as reply:
+            request = urllib.request.Request(base + path, data, headers)
+            with opener.open(request, timeout=TIMEOUT) as reply:
                 return json.load(reply)
         except urllib.error.HTTPError as error:
             raise AdminError(f"{base} answered {error.code}: {_explanation(error)}") from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "reason", error)
-            raise AdminError(
-                f"no admin listener answers at {base} ({cause}); see --admin"
-            ) from None
+            problem = f"no admin listener answers at {base} ({cause}); see --admin"
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                problem = f"{base} is not trusted ({cause.verify_message}); see --ca"
+            raise AdminError(problem) from None
+
+    def _opener(self) -> urllib.request.OpenerDirector:
+        """With no proxy from the environment: that would be given the token."""
+        try:
+            tls = ssl.create_default_context(cafile=self.ca)
+        except OSError:
+            raise AdminError(f"--ca: {self.ca} is missing, or is not a PEM certificate") from None
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        return urllib.request.build_opener(*handlers)
 
 
 def _explanation(error: urllib.error.HTTPError) -> str:

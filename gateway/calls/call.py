@@ -40,6 +40,7 @@ class Call:
     """Seconds from its arrival to its first execution."""
     first_output: float | None = None
     last_output: float | None = None
+    fell_back: bool = False
     on_time: bool = True
     ended: bool = False
     delivered: bool = False

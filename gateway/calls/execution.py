@@ -74,6 +74,8 @@ class Executor:
                 failures += ran
                 if ran or give_up is None:
                     give_up = monotonic() + ticket.account.settings.max_wait
+                if ticket.drops and not ran:  # nothing has been spent on it, so it may be dropped
+                    give_up = ticket.wait_until
                 self.tally.failed_over(ticket, continued=call.output.reply is not None)
             self.scheduler.requeue(ticket, monotonic())
             self.dispatcher.settle()
@@ -84,7 +86,10 @@ class Executor:
             async with asyncio.timeout(give_up and give_up - monotonic()):
                 return await self.dispatcher.turn(call)
         except TimeoutError:
-            raise Refused(self.scheduler.refusals.too_long(call.ticket)) from None
+            if call.ticket.waiting and not self.scheduler.fall_back(call.ticket, monotonic()):
+                raise Refused(self.scheduler.refusals.too_long(call.ticket)) from None
+        self.dispatcher.settle()
+        return await self.dispatcher.turn(call)
 
     async def _fly(
         self, call: Call, flight: Flight, member: Member, policy: Policy
@@ -92,7 +97,10 @@ class Executor:
         ticket = call.ticket
         if call.waited is None:
             call.waited = flight.sent - ticket.opened
-            self.tally.started(call, flight)
+            self.tally.started(flight)
+        if ticket.pool != call.request.pool and not call.fell_back:
+            call.fell_back = True
+            self.tally.fell_back(call)
         call.flown, call.executions = flight, call.executions + 1
         exchange = Exchange(call, flight, member, policy, self._bind, self._on_output)
         if call.crashes:

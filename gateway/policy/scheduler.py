@@ -12,6 +12,7 @@ from collections import deque
 from gateway.config.schema import Policy
 from gateway.policy import outlook
 from gateway.policy.account import Account
+from gateway.policy.deadlines import Forecast
 from gateway.policy.door import Door
 from gateway.policy.gate import HORIZON, HORIZONS_PER_TTFT
 from gateway.policy.ledger import Claim, Counter, Ledger
@@ -32,12 +33,13 @@ class Scheduler:
         self.waiting = 0
         """Over all pools, orphans included."""
         self.refusals = Refusals(self.pools, self.ledger, rng)
+        self.observing = False
         self._rng = rng
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
         """Take on a policy. Queue places, quotas and all that was learned carry over."""
-        self.observing = policy.mode == "observe"
+        observed, self.observing = self.observing, policy.mode == "observe"
         gone, self.accounts = self.accounts, {}
         for name, tenant in policy.effective.items():
             self.accounts[name] = gone.pop(name) if name in gone else Account(name, tenant)
@@ -50,6 +52,8 @@ class Scheduler:
             pool.settings = settings
             pool.router.max_concurrency = settings.max_concurrency
             pool.router.observing = self.observing
+            if observed and not self.observing:  # its times included waits inside the engines
+                pool.forecast = Forecast()
         objectives = [
             t.slo.ttft / HORIZONS_PER_TTFT for t in policy.effective.values() if t.slo.ttft
         ]
@@ -177,10 +181,13 @@ class Scheduler:
 
     def requeue(self, ticket: Ticket, now: float) -> None:
         """A call whose flight came to nothing goes to the front. It needs no place: it had one."""
+        pool, late = self.pools[ticket.pool], now >= ticket.due
         ticket.due = ticket.last_chance = ticket.opened
         ticket.drops = False
         self._enqueue(ticket, now)
-        self.pump(self.pools[ticket.pool], now)
+        self.pump(pool, now)
+        if ticket.waiting and (late or not pool.router.usable()):
+            self.fall_back(ticket, now)
 
     def turn_back(self, ticket: Ticket, now: float) -> Refusal | None:
         """A call that was about to start has to wait after all, if there is a place for it."""
@@ -231,6 +238,7 @@ class Scheduler:
         if not isinstance(choice, Flight):
             return False
         self._dequeue(ticket, now)
+        self.pools[ticket.pool].queue.charge(ticket, -ticket.charged)
         ticket.pool, ticket.may_fall_back = name, False
         self.start(choice, now)
         return True

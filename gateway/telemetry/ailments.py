@@ -113,6 +113,6 @@ class Ailment(Enum):
         "warning",
         "The last policy edit is not in force",
         "The file is not valid, or changes something that needs a restart.",
-        "The last good policy still applies. Run `tidegate check` on the file, mend it and save "
-        "it, before a restart meets the same error.",
+        "The last good policy still applies. Run `tidegate check` on the file. If it is not "
+        "valid, mend it before a restart meets the same error. If it is, restart.",
     )

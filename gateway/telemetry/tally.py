@@ -22,14 +22,15 @@ class Tally:
         if ticket.would:
             self.samples[m.OBSERVED][tenant, ticket.would] += 1
 
-    def started(self, call: Call, flight: Flight) -> None:
-        ticket, tenant = call.ticket, call.ticket.account.name
+    def started(self, flight: Flight) -> None:
+        ticket, tenant = flight.ticket, flight.ticket.account.name
         self.samples.observe(m.QUEUE_WAIT, (tenant, ticket.pool), flight.sent - ticket.opened)
-        if ticket.pool != call.request.pool:
-            self.samples[m.FALLBACKS][tenant, call.request.pool] += 1
         tpot = ticket.account.settings.slo.tpot
         if tpot and self._scheduler.where(flight)[1].gate.pace.unattainable(tpot):
             self.samples[m.UNATTAINABLE][tenant, "tpot"] += 1
+
+    def fell_back(self, call: Call) -> None:
+        self.samples[m.FALLBACKS][call.ticket.account.name, call.request.pool] += 1
 
     def landed(self, flight: Flight, landing: Landing) -> None:
         self.samples[m.EXECUTIONS][flight.ticket.pool, flight.replica, landing] += 1
