@@ -135,8 +135,9 @@ class _Reader:
             problem = f"`{wanted[-1]}` is required"
         elif detail["type"] == "extra_forbidden":
             names = [n for m in _models_at(model, place[:-1]) for n in _fields(m)]
-            nearest = difflib.get_close_matches(str(place[-1]), names, n=1, cutoff=0)
-            problem = "unknown key" + "".join(f"; did you mean `{name}`?" for name in nearest)
+            problem = f"unknown key; the keys here are {', '.join(dict.fromkeys(names))}"
+            if nearest := difflib.get_close_matches(str(place[-1]), names, n=1):
+                problem = f"unknown key; did you mean `{nearest[0]}`?"
         elif detail["type"] in ("model_type", "dict_type"):
             problem = "should be a mapping of `key: value` lines"
         elif detail["type"] in ("tuple_type", "list_type"):

@@ -77,15 +77,20 @@ def test_schema():
         ("check absent.yaml", "", "absent.yaml: No such file"),
         ("serve", "", "give --config FILE, or --replica URL"),
         ("serve --replica ftp://127.0.0.1", "", "--replica: should be a URL"),
+        ("serve --replica http://127.0.0.1:1 --listen nowhere", "", "--listen: should be"),
         ("serve --config FILE --listen 127.0.0.1:1", POOLS, "belong in the file"),
+        ("serve --replica http://127.0.0.1:1 --listen 0.0.0.0:0", "", "takes a policy file"),
         ("serve --config FILE --workers 2", POOLS, "--workers needs `redis.url`"),
         ("serve --config FILE", POOLS + "tracing: {endpoint: 'http://127.0.0.1:1'}", "[otel]"),
         ("status --admin CLOSED", "", "no admin listener answers"),
+        ("status --admin CLOSED --ca FILE", POOLS, "is not a PEM certificate"),
+        ("status --admin CLOSED --ca absent.pem", "", "--ca: absent.pem is missing"),
     ],
 )
 def test_a_mistake_is_one_line(command, text, complaint, policy, monkeypatch):
     monkeypatch.delitem(sys.modules, "gateway.telemetry.tracing", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
+    monkeypatch.setattr("gateway.launch.launch", lambda *_: pytest.fail("it started"))
     places = {"FILE": policy(text), "CLOSED": f"127.0.0.1:{free_port()}"}
     result = tidegate(*(places.get(word, word) for word in command.split()))
     assert (result.exit_code, result.stdout) == (1, "")

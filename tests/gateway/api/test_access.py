@@ -1,5 +1,6 @@
 """TLS on each side, and who may use the admin listener."""
 
+import asyncio
 import base64
 import logging
 import ssl
@@ -8,6 +9,7 @@ import aiohttp
 import pytest
 import trustme
 
+from gateway.operate import AdminClient, AdminError
 from gateway.upstream import discovery
 from tests.gateway.harness import CHAT, chat, pool
 from tests.gateway.waiting import until
@@ -50,6 +52,14 @@ async def test_both_listeners_serve_tls_and_a_reload_renews_it(gateway, engine, 
     assert (await gw.get("/health", ssl=renewed.trusted)).status == 200
     with pytest.raises(OSError, match="not a PEM certificate and its key"):
         gw.reconfigure(tls=tls | {"cert": ca.file})
+
+
+async def test_a_command_trusts_the_admin_listener_only_with_its_authority(gateway, engine, ca):
+    gw = await gateway(engine, admin={"tls": ca.files()})
+    report = await asyncio.to_thread(AdminClient(gw.admin_url, None, ca.file).call, "/status")
+    assert report["queued"] == 0
+    with pytest.raises(AdminError, match=r"is not trusted .*see --ca"):
+        await asyncio.to_thread(AdminClient(gw.admin_url, None, None).call, "/status")
 
 
 async def test_a_replica_is_verified_against_a_private_authority(gateway, new_engine, ca, caplog):

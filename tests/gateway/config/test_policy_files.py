@@ -71,6 +71,7 @@ def test_how_it_was_saved_makes_no_difference(read, saved):
     ("rest", "line", "complaint"),
     [
         ("    max_concurency: 3\n", 4, "did you mean `max_concurrency`"),
+        ("defaults:\n  keys: [k]\n", 5, "the keys here are priority, "),
         ("defaults:\n  coalesce: {grase: 1s}\n", 5, "did you mean `grace`"),
         ("tenants:\n  a:\n    keys: [k]\n    priorty: low\n", 7, "did you mean `priority`"),
         ("    replicas: [other]\n", 4, "already set on line 3"),
