@@ -3,7 +3,8 @@
 A step's tokens are the rows of one matrix. Chunks with the same number of tokens and about the same
 length form a group, which attends in one padded, masked call: usually one group decodes, and each
 prefill is a group of its own. Query heads that share a KV head attend as further rows of it, so it
-is read only once.
+is read only once. A group's blocks are copied side by side, shared ones once for each chunk, so a
+group is kept within the size of one layer's cache.
 
 A mask does not stop a NaN (0 x NaN is NaN), so padding never shows a sequence anyone else's data:
 a block is zeroed when it is first written, and a short block table repeats its own first block.
@@ -11,6 +12,7 @@ a block is zeroed when it is first written, and a short block table repeats its 
 
 from array import array
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,7 +30,7 @@ class Group:
     rows: slice
     chunks: int
     blocks: Tensor  # the chunks' block tables, padded to one length, end to end
-    history: Tensor  # room for a copy of those blocks, which each layer uses in turn
+    history: Tensor  # room for a copy of those blocks, which all groups and layers use in turn
     keys: Tensor  # a view of `history`: [chunk, KV head, position, head width]
     values: Tensor  # likewise
     mask: Tensor  # to add to the scores
@@ -61,6 +63,7 @@ class PagedAttention:
         self._cache = torch.empty(shape.layers, blocks, block_size, *slot, device=device)
         self._by_block = self._cache.unbind()
         self._by_slot = self._cache.flatten(1, 2).unbind()
+        self._history = torch.empty_like(self._cache[0])
         # Every position's mask is a window on one row: zeros, and then as many infinities.
         span = shape.context + block_size
         row = torch.tensor([0, -torch.inf], device=device).repeat_interleave(span)
@@ -68,10 +71,6 @@ class PagedAttention:
 
     def prepare(self, plan: Plan) -> Batch:
         """Lay a plan out in rows, group by group, and zero the blocks that it opens."""
-        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for index, chunk in enumerate(plan):
-            alike[chunk.end - chunk.start, (chunk.end // SHORT).bit_length()].append(index)
-
         size = self._block_size
         tokens: list[int] = []
         positions: list[int] = []
@@ -79,7 +78,7 @@ class PagedAttention:
         last_rows: list[int] = []
         order = [0] * len(plan)
         groups = []
-        for members in alike.values():
+        for members in self._partition(plan):
             first_row = len(tokens)
             for index in members:
                 sequence, start, end, blocks, _, _ = plan[index]
@@ -119,6 +118,14 @@ class PagedAttention:
             outputs.append(output.transpose(1, 2).reshape(-1, heads * width))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
+    def _partition(self, plan: Plan) -> Iterator[list[int]]:
+        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for index, chunk in enumerate(plan):
+            alike[chunk.end - chunk.start, (chunk.end // SHORT).bit_length()].append(index)
+        for members in alike.values():
+            most = len(self._history) // max(len(plan[index].blocks) for index in members)
+            yield from (members[at : at + most] for at in range(0, len(members), most))
+
     def _group(self, chunks: list[Chunk], rows: slice, positions: list[int]) -> Group:
         longest = max(len(chunk.blocks) for chunk in chunks)
         tables: list[int] = []
@@ -128,7 +135,7 @@ class PagedAttention:
         windows = self._tensor([last - at for at in positions[rows] for _ in range(sharing)])
         mask = self._masks[:, : longest * self._block_size].index_select(0, windows)
         mask = mask.view(len(chunks), 1, -1, mask.shape[1])
-        history = self._cache.new_empty(len(tables), *self._cache.shape[2:])
+        history = self._history[: len(tables)]
         by_head = history.view(len(chunks), -1, *self._cache.shape[3:]).transpose(1, 2)
         keys, values = by_head.chunk(2, dim=1)
         return Group(rows, len(chunks), self._tensor(tables), history, keys, values, mask)

@@ -118,6 +118,20 @@ def poisoned(checkpoint):
     )
 
 
+def test_sequences_that_share_a_prefix_may_add_up_to_more_than_the_cache(
+    checkpoint, reference, device
+):
+    pool = BlockPool(16)
+    runner, scheduler = TorchRunner(checkpoint, pool, device=device), Scheduler(pool)
+    sequences = [Sequence(prompt(128) + prompt(3, seed), 6) for seed in range(6)]
+    for batch in (sequences[:1], sequences[1:]):
+        for sequence in batch:
+            scheduler.add(sequence)
+        run_dry(scheduler, runner.step)
+    for sequence in sequences:
+        assert_greedy(reference, sequence)
+
+
 def test_a_nan_spreads_by_neither_batch_nor_prefix_nor_reused_block(checkpoint, reference, device):
     pool = BlockPool(32, 8)
     step = TorchRunner(poisoned(checkpoint), pool, device=device).step
