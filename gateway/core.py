@@ -17,6 +17,7 @@ from gateway.calls.switchboard import Switchboard
 from gateway.config.schema import Policy
 from gateway.policy.pressure import pressure
 from gateway.policy.reasons import Reason, Refusal
+from gateway.policy.refusals import POOL_REMOVED
 from gateway.policy.scheduler import Scheduler
 from gateway.state.interface import State
 from gateway.state.memory import MemoryState
@@ -67,7 +68,7 @@ class Core:
         self.fleet.configure(policy, authorities)
         for ticket, call in list(self.dispatcher.calls.items()):
             if ticket.waiting and ticket.pool not in policy.pools:
-                self.dispatcher.end(call, Refusal(Reason.UNKNOWN_MODEL, "its pool was removed"))
+                self.dispatcher.end(call, POOL_REMOVED)
 
     async def start(self) -> None:
         await self.state.start()

@@ -41,6 +41,7 @@ class Call:
     first_output: float | None = None
     last_output: float | None = None
     fell_back: bool = False
+    """It has been counted as moved to another pool."""
     on_time: bool = True
     ended: bool = False
     delivered: bool = False

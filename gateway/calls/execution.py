@@ -5,6 +5,7 @@ The task belongs to the call and not to any attempt, so it outlives a client tha
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
@@ -52,15 +53,15 @@ class Executor:
         self.dispatcher.end(call, error)
 
     async def _execute(self, call: Call, policy: Policy) -> None:
-        ticket, failures, give_up = call.ticket, 0, None
+        ticket, failures = call.ticket, 0
         while True:
-            flight = call.flight or await self._turn(call, give_up)
+            flight = call.flight or await self.dispatcher.turn(call)
             if flight.slot and await self.state.confirm([flight.slot]):
-                self.dispatcher.land(call, Landing.NEUTRAL)  # another gateway took the slot first
+                landing = Landing.NEUTRAL  # another gateway took the slot first
+                self.dispatcher.land(call, landing)
                 if not call.executions:
                     await self.places.wait_after_all(ticket)
                     continue
-                give_up = give_up or monotonic() + ticket.account.settings.max_wait
             else:
                 member = self.fleet.member(flight)
                 if (failure := await self._fly(call, flight, member, policy)) is None:
@@ -70,26 +71,25 @@ class Executor:
                         raise Refused.because(failure.reason, failure.detail)
                     call.output.begin(failure.reply)
                     return
-                ran = failure.landing is not Landing.UNREACHABLE
-                failures += ran
-                if ran or give_up is None:
-                    give_up = monotonic() + ticket.account.settings.max_wait
-                if ticket.drops and not ran:  # nothing has been spent on it, so it may be dropped
-                    give_up = ticket.wait_until
+                landing = failure.landing
+                failures += landing.ran
                 self.tally.failed_over(ticket, continued=call.output.reply is not None)
-            self.scheduler.requeue(ticket, monotonic())
-            self.dispatcher.settle()
+            await self._wait_again(call, landing)
 
-    async def _turn(self, call: Call, give_up: float | None) -> Flight:
-        """Until its first execution, a call's attempts time its wait. After that, this does."""
-        try:
-            async with asyncio.timeout(give_up and give_up - monotonic()):
-                return await self.dispatcher.turn(call)
-        except TimeoutError:
-            if call.ticket.waiting and not self.scheduler.fall_back(call.ticket, monotonic()):
-                raise Refused(self.scheduler.refusals.too_long(call.ticket)) from None
+    async def _wait_again(self, call: Call, landing: Landing) -> None:
+        """A call's first wait is timed by each of its attempts. A later one is timed here."""
+        ticket = call.ticket
+        self.scheduler.requeue(ticket, landing, monotonic())
         self.dispatcher.settle()
-        return await self.dispatcher.turn(call)
+        while ticket.waiting:
+            verdict = self.scheduler.review(ticket, ticket.wait_until, monotonic())
+            if isinstance(verdict, Refusal):
+                raise Refused(verdict)
+            self.dispatcher.settle()
+            if ticket.waiting:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(verdict - monotonic()):
+                        await self.dispatcher.turn(call)
 
     async def _fly(
         self, call: Call, flight: Flight, member: Member, policy: Policy
@@ -105,10 +105,13 @@ class Executor:
         exchange = Exchange(call, flight, member, policy, self._bind, self._on_output)
         if call.crashes:
             self.failover.suspects.watch(flight, continued=call.output.reply is not None)
-        crashed = False
+        crashed, size = False, call.output.size
         try:
             failure = await exchange.run()
-            await self._land(call, member, failure)
+            if failure and failure.landing is Landing.BUSY and not await member.ready():
+                # It is starting or stopping, not busy.
+                failure.landing = Landing.FAILED if call.output.size > size else Landing.UNREACHABLE
+            self._land(call, failure)
             if failure and failure.broke and not await member.ready():
                 crashed = failure.crashed = True
                 self.failover.count_crash(call, flight, member)
@@ -116,13 +119,11 @@ class Executor:
             self.failover.suspects.release(flight, crashed=crashed)
         return failure
 
-    async def _land(self, call: Call, member: Member, failure: Failure | None) -> None:
+    def _land(self, call: Call, failure: Failure | None) -> None:
         ticket = call.ticket
         if failure is None and (transcript := call.transcript):
             lengths = ticket.account.lengths[ticket.pool]
             lengths.learn(ticket.demand, transcript.prompt_tokens, call.output_tokens)
-        elif failure and failure.landing is Landing.BUSY and not await member.ready():
-            failure.landing = Landing.UNREACHABLE  # it is starting or stopping, not busy
         self.dispatcher.land(call, failure.landing if failure else Landing.DONE)
         self.dispatcher.settle()
 

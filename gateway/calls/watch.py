@@ -24,16 +24,14 @@ def _look(line: Line, call: Call, dispatcher: Dispatcher, refuse_at: float, gone
     ticket, scheduler, now, wake = call.ticket, dispatcher.scheduler, monotonic(), gone_at
     if call.ended or call.output.reply is not None:
         return
-    if ticket.waiting and not call.executions:
-        if now >= min(ticket.due, refuse_at) and scheduler.fall_back(ticket, now):
-            dispatcher.settle()
-        elif now >= refuse_at:
-            line.reader.fail(scheduler.refusals.too_long(ticket))
+    if ticket.waiting:
+        verdict = scheduler.review(ticket, math.inf if ticket.requeued else refuse_at, now)
+        dispatcher.settle()
+        if isinstance(verdict, Refusal):
+            line.reader.fail(verdict)
             return
-        else:
-            falls_back = ticket.may_fall_back and now < ticket.due
-            wake = min(wake, refuse_at, ticket.due if falls_back else refuse_at)
-    elif call.flight and call.flight.slot and not call.flight.slot.confirmed:
+        wake = min(wake, verdict)
+    if call.flight and call.flight.slot and not call.flight.slot.confirmed:
         wake = min(wake, now + CONFIRMED_WITHIN)  # it may yet have to wait
     if now >= gone_at:
         line.reader.fail(Refusal(Reason.CLIENT_TIMEOUT))

@@ -8,7 +8,7 @@ import math
 
 from gateway.policy.averages import Trend
 from gateway.policy.backlog import FIRST_GUESS_RATE
-from gateway.policy.ticket import Flight, Patience, Ticket
+from gateway.policy.ticket import Flight, Landing, Patience, Ticket
 
 ERRORS = 3  # mean errors of margin on a forecast, which covers about 99 in 100
 LEAST_WAIT = 0.2  # of the time allowed
@@ -49,6 +49,10 @@ class Forecast:
         if flight.first_token is None and flight.prefilled < math.inf:
             self.saw_first_token(flight, min(flight.prefilled, now) - flight.sent)
 
+    def forget_waits(self) -> None:
+        """Times under `mode: observe` include the engines' queues, except for calls run alone."""
+        self._first_token, self._whole = Trend(1 / FIRST_GUESS_RATE), Trend()
+
 
 def set_deadlines(
     ticket: Ticket, patience: Patience, forecast: Forecast, prompt: float, now: float
@@ -76,6 +80,16 @@ def set_deadlines(
     # Halfway through the last attempt, so that others in the same plight do not crowd it out.
     ticket.last_chance = now + max(patience.attempts_left * longest + useful / 2, on_time)
     ticket.due = min(ticket.due, now + on_time)
+
+
+def set_second_wait(ticket: Ticket, landing: Landing, now: float) -> None:
+    """A call goes back to the queue, and has `max_wait` again after each replica that took it.
+
+    Only a call that no replica has taken is still dropped at its deadline.
+    """
+    if landing.ran or not (ticket.requeued or ticket.drops):
+        ticket.drops, ticket.wait_until = False, now + ticket.account.settings.max_wait
+    ticket.requeued = True
 
 
 def _wait(allowed: float, needed: float) -> float:

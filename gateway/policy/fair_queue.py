@@ -110,7 +110,8 @@ class FairQueue:
             lane.start = max(lane.start, group.time - owed)
             lane.reserved_at = max(lane.reserved_at, self._served)
             self._activate(group, lane)
-        self._deadlines[ticket] = deadline = ticket.due if ticket.due >= now else ticket.last_chance
+        deadline = ticket.due if ticket.due >= now else ticket.last_chance
+        self._deadlines[ticket] = deadline = ticket.opened if ticket.requeued else deadline
         lane.by_deadline.add((deadline, ticket.number, ticket))
         lane.by_cost.add(ticket)
         lane.tokens += ticket.cost
@@ -141,7 +142,7 @@ class FairQueue:
         lane = turns[0][2]
         while True:
             deadline, _, ticket = lane.by_deadline[0]
-            if deadline >= now or deadline >= ticket.last_chance:
+            if deadline >= now or deadline >= ticket.last_chance or ticket.requeued:
                 return ticket, reserved
             lane.by_deadline.pop(0)
             lane.by_deadline.add((ticket.last_chance, ticket.number, ticket))

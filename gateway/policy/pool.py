@@ -1,8 +1,8 @@
 """The replicas that serve one model, the calls that wait for them, and which call starts next.
 
 That is the head of the queue, with three exceptions that each use room which it cannot: a call that
-is much smaller, one whose prompt is cached where the room is, and any at all if the head is tied to
-a replica that has none.
+is much smaller, one whose prompt is cached where the room is, and any at all if the room is on
+replicas that the head cannot use.
 """
 
 import random
@@ -37,6 +37,8 @@ class Pool:
     ) -> None:
         self.name = name
         self.settings = settings
+        self.removed = False
+        """From the policy. Its running calls still finish."""
         self.router = Router(ledger, rng)
         self.queue = FairQueue()
         self.forecast = Forecast()
@@ -98,7 +100,8 @@ class Pool:
             among = self._search.among(head, changed, now)
             if isinstance(choice := self._for_head(head, reserved, now, among), Flight):
                 return choice
-            if not head.pinned:
+            # A large call must stay at the head, or small ones would take all the room that comes.
+            if not head.pinned and (choice.of_size or not self.router.shuns_any(head)):
                 self._block(head, choice, among, now)
                 return self._overtaker(head, now, among) if choice.of_size else None
             head.held_by = choice
@@ -176,12 +179,12 @@ class Pool:
 
 def _worth_a_wait(flight: Flight, now: float) -> bool:
     """Whether to wait a moment for the replica that has the prompt, rather than compute it."""
-    if not flight.forgone:
+    if not flight.forgone or flight.ticket.requeued:
         return False
     ticket, seconds = flight.ticket, flight.forgone / FIRST_GUESS_RATE
     return now - ticket.opened < min(seconds, 2 * HORIZON, (ticket.due - ticket.opened) / 2)
 
 
 def _rank(ticket: Ticket, reserved: bool, now: float) -> Rank:
-    in_slack = ticket.due < now and ticket.last_chance > ticket.wait_until
+    in_slack = ticket.due < now and ticket.last_chance > ticket.wait_until and not ticket.requeued
     return (Priority.HIGH if reserved else ticket.priority, in_slack)

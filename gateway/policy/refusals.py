@@ -12,6 +12,8 @@ from gateway.policy.ticket import Ticket
 MIN_RETRY_AFTER = 0.5  # the SDKs' own first pause
 MAX_RETRY_AFTER = 60.0  # beyond this, some SDKs ignore the header
 
+POOL_REMOVED = Refusal(Reason.UNKNOWN_MODEL, "its pool was removed")
+
 
 class Refusals:
     def __init__(self, pools: Mapping[str, Pool], ledger: Ledger, rng: random.Random) -> None:
@@ -25,7 +27,8 @@ class Refusals:
         if not pool.router.usable():
             return self.because(ticket, Reason.NO_REPLICA, str(NO_REPLICA))
         reason = Reason.DEADLINE if ticket.drops else Reason.MAX_WAIT
-        return self.because(ticket, reason, str(ticket.held_by if ticket.pinned else pool.shortage))
+        own = ticket.held_by if ticket.pinned or ticket.avoid else None
+        return self.because(ticket, reason, str(own or pool.shortage))
 
     def beyond(self, ticket: Ticket, bound: Claim, now: float) -> Refusal:
         """For a configured limit that binds."""

@@ -77,6 +77,11 @@ class Router:
         urls = (replica.url for replica in self.up() if replica.url not in ticket.avoid)
         return any(url in ticket.pinned or not ticket.pinned for url in urls)
 
+    def shuns_any(self, ticket: Ticket) -> bool:
+        """Whether it is kept off a replica that other calls may use."""
+        avoid = ticket.avoid
+        return bool(avoid) and any(r.url in avoid for r in self.up()) and self.has_untried(ticket)
+
     def cached_share(self, ticket: Ticket) -> float:
         home = self._home(ticket)
         return home.gate.cache.cached(ticket.demand) if home else 0.0

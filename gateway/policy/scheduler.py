@@ -6,19 +6,20 @@ Whatever happens to other calls as a result (one starts, one is displaced) is ap
 `decisions`, for the caller to carry out. Each ticket is closed once, and each flight lands once.
 """
 
+import math
 import random
 from collections import deque
 
 from gateway.config.schema import Policy
 from gateway.policy import outlook
 from gateway.policy.account import Account
-from gateway.policy.deadlines import Forecast
+from gateway.policy.deadlines import set_second_wait
 from gateway.policy.door import Door
 from gateway.policy.gate import HORIZON, HORIZONS_PER_TTFT
 from gateway.policy.ledger import Claim, Counter, Ledger
 from gateway.policy.pool import Pool
 from gateway.policy.reasons import Reason, Refusal
-from gateway.policy.refusals import Refusals
+from gateway.policy.refusals import POOL_REMOVED, Refusals
 from gateway.policy.routing import Replica
 from gateway.policy.ticket import Flight, Landing, Patience, Retry, Ticket
 
@@ -52,13 +53,14 @@ class Scheduler:
             pool.settings = settings
             pool.router.max_concurrency = settings.max_concurrency
             pool.router.observing = self.observing
-            if observed and not self.observing:  # its times included waits inside the engines
-                pool.forecast = Forecast()
+            if observed and not self.observing:
+                pool.forecast.forget_waits()
         objectives = [
             t.slo.ttft / HORIZONS_PER_TTFT for t in policy.effective.values() if t.slo.ttft
         ]
         self._horizon = min([HORIZON, *objectives])
         for pool in self.pools.values():
+            pool.removed = pool.name not in policy.pools
             for replica in pool.router.replicas.values():
                 replica.gate.least_horizon = self._horizon
             for account in gone.values():
@@ -141,6 +143,7 @@ class Scheduler:
         self._dequeue(ticket, now)
         replica = pool.router.chosen(flight)
         replica.gate.depart(flight, now)
+        flight.observed = self.observing
         replica.health.tried(now)
         if cap := pool.settings.max_concurrency:
             flight.slot = self.ledger.take(Claim(replica.slots, 1, cap), now)
@@ -157,7 +160,8 @@ class Scheduler:
         replica.health.alive_at = now
         if first:
             replica.health.succeeded(flight.sent, now)
-            pool.forecast.saw_first_token(flight, now - flight.sent)
+            if flight.observed == self.observing:
+                pool.forecast.saw_first_token(flight, now - flight.sent)
             self.pump(pool, now, replica)
 
     def land(self, flight: Flight, landing: Landing, output: int, now: float) -> None:
@@ -166,7 +170,8 @@ class Scheduler:
         if landing is Landing.DONE:
             replica.gate.finished(flight, output, now)
             replica.health.succeeded(flight.sent, now)
-            pool.forecast.saw_end(flight, now)
+            if flight.observed == self.observing:
+                pool.forecast.saw_end(flight, now)
         elif landing is Landing.BUSY:
             replica.gate.refused(now)
         elif landing is Landing.FAILED:
@@ -179,15 +184,25 @@ class Scheduler:
             self.ledger.release(flight.slot)
         self.pump(pool, now, replica)
 
-    def requeue(self, ticket: Ticket, now: float) -> None:
+    def requeue(self, ticket: Ticket, landing: Landing, now: float) -> None:
         """A call whose flight came to nothing goes to the front. It needs no place: it had one."""
-        pool, late = self.pools[ticket.pool], now >= ticket.due
-        ticket.due = ticket.last_chance = ticket.opened
-        ticket.drops = False
+        pool = self.pools[ticket.pool]
+        set_second_wait(ticket, landing, now)
         self._enqueue(ticket, now)
-        self.pump(pool, now)
-        if ticket.waiting and (late or not pool.router.usable()):
+        broken = landing in (Landing.FAILED, Landing.UNREACHABLE)
+        if broken and not pool.router.has_untried(ticket):
             self.fall_back(ticket, now)
+        self.pump(pool, now)
+
+    def review(self, ticket: Ticket, refuse_at: float, now: float) -> Refusal | float:
+        """A waiting call falls back once it is late. Returns its refusal, or when to look again."""
+        if self.pools[ticket.pool].removed:
+            return POOL_REMOVED
+        if now >= min(ticket.due, refuse_at) and self.fall_back(ticket, now):
+            return math.inf
+        if now >= refuse_at:
+            return self.refusals.too_long(ticket)
+        return ticket.due if ticket.may_fall_back and now < ticket.due < refuse_at else refuse_at
 
     def turn_back(self, ticket: Ticket, now: float) -> Refusal | None:
         """A call that was about to start has to wait after all, if there is a place for it."""
@@ -204,12 +219,13 @@ class Scheduler:
         self.pools[ticket.pool].leave(ticket, now)
 
     def adopt(self, ticket: Ticket, patience: Patience, now: float) -> None:
-        """Another attempt is listening. A waiting call is timed anew by it."""
+        """Another attempt is listening. It times the wait anew, unless the call has its own."""
         self._set_orphan(ticket, False)
         if ticket.waiting:
             pool = self.pools[ticket.pool]
             pool.leave(ticket, now)
-            pool.time(ticket, patience, now)
+            if ticket.drops or not ticket.requeued:
+                pool.time(ticket, patience, now)
             pool.queue.push(ticket, now)
             self.pump(pool, now)
 
@@ -232,7 +248,7 @@ class Scheduler:
     def fall_back(self, ticket: Ticket, now: float) -> bool:
         """Move a waiting call to its pool's fallback, if it can start there at once."""
         name = self.pools[ticket.pool].settings.fallback
-        if name is None or not ticket.may_fall_back or ticket.pinned:
+        if not (name and ticket.may_fall_back) or ticket.pinned or ticket.orphan or self.observing:
             return False
         choice = self.pools[name].room_now(ticket, now)
         if not isinstance(choice, Flight):

@@ -2,7 +2,8 @@
 
 All of it is searched only so often. In between, an event is a reason to look at the replica that it
 changed and at a few others, so that a call costs the same in a pool of any size. A call that has
-gone ahead of the one that found no room may fit where that one did not, and gets a whole search.
+gone ahead of the one that found no room may fit where that one did not, and gets a whole search. So
+does a newcomer, which may have no second chance, and a call that some replicas are closed to.
 """
 
 import math
@@ -21,6 +22,8 @@ class Search:
 
     def among(self, head: Ticket, changed: Replica | None, now: float) -> Among:
         blocked = self._blocked
+        if head.opened == now or head.avoid:
+            return None
         if head is blocked and changed:
             return [changed]
         if now >= self._searched + EVERY or (blocked and blocked.waiting and head is not blocked):

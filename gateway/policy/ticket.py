@@ -62,6 +62,8 @@ class Ticket:
 
     orphan: bool = False
     waiting: bool = False
+    requeued: bool = False
+    """A flight of its came to nothing, so it goes before its tenant's other calls."""
     held_by: object = None
     """The limit that kept it waiting."""
     would: str = ""
@@ -102,6 +104,8 @@ class Flight:
     forgone: float = 0.0
     """Prompt tokens that another replica has cached, and that it would be worth going there for."""
     slot: Lease | None = None
+    observed: bool = False
+    """It was sent under `mode: observe`, so its times say nothing of an enforced policy."""
 
     started: float | None = None
     """When the engine was first known to be working on it."""
@@ -121,3 +125,8 @@ class Landing(StrEnum):
     BUSY = auto()
     FAILED = auto()
     UNREACHABLE = auto()
+
+    @property
+    def ran(self) -> bool:
+        """The replica was given the call, and failed or refused it."""
+        return self in (Landing.BUSY, Landing.FAILED)

@@ -200,17 +200,3 @@ async def test_observing_keeps_no_orphans(gateway, engine):
     call = await engine.received(1)
     await attempt.hang_up()
     await until(lambda: call.cancelled)
-
-
-@pytest.mark.parametrize("allowed", [False, True])
-async def test_a_call_that_finds_its_only_replica_dead_keeps_its_objective_and_its_fallback(
-    gateway, engines, allowed
-):
-    dead, small = engines
-    pools = {"m": pool(dead, fallback="small", health={"interval": "1h"}), "small": pool(small)}
-    defaults = {"slo": {"ttft": "200ms"}, "max_wait": "1h", "allow_fallback": allowed}
-    gw = await gateway(pools=pools, defaults=defaults)
-    await dead.kill()
-    answer = await gw.chat()
-    assert (answer.status, answer.reason) == ((200, None) if allowed else (503, "no_replica"))
-    assert await gw.metric("fallbacks_total", pool="m") == allowed

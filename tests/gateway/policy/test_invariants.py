@@ -84,7 +84,7 @@ class Gateway(RuleBasedStateMachine):
             self.open.remove(ticket)
         else:
             self.requeued.add(ticket)
-            self.scheduler.requeue(ticket, self.now)
+            self.scheduler.requeue(ticket, landing, self.now)
         self.carry_out()
 
     @precondition(lambda self: self.waiting())

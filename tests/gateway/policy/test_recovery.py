@@ -210,14 +210,16 @@ def test_a_reserve_given_by_a_reload_protects_places_that_are_already_held():
     assert bench.scheduler.door.room.worst()[1].priority is Priority.NORMAL
 
 
-def test_waits_inside_an_observed_engine_shorten_no_wait_once_the_policy_is_enforced():
+@pytest.mark.parametrize("switch_at", [4, 100], ids=["under load", "after it"])
+def test_waits_inside_an_observed_engine_shorten_no_wait_once_the_policy_is_enforced(switch_at):
     tenants = {"app": {"slo": {"ttft": 1}}}
     world, rng = World(tenants, [{"seqs": 4}], gated=False), random.Random(0)
-    jobs = world.run([chat(rng, number / 100) for number in range(100)])
+    world.after(switch_at, world.scheduler.configure, policy(tenants, 1))
+    jobs = world.run([chat(rng, number / 100) for number in range(100)] + [chat(rng, 101)])
     assert max(job.first - job.at for job in jobs) > 5
-    world.scheduler.configure(policy(tenants, 1))
     ticket = Ticket(
         1000, world.scheduler.accounts["app"], "main", Priority.NORMAL, Demand(200), 1, 0
     )
     world.pool.time(ticket, Patience(), 0)
-    assert ticket.wait_until > 0.9
+    assert ticket.drops
+    assert 0.9 < ticket.wait_until <= 1

@@ -29,6 +29,14 @@ def test_a_call_that_goes_ahead_of_a_blocked_one_finds_the_only_room(roomy):
 
 
 @pytest.mark.parametrize("roomy", range(REPLICAS))
+def test_a_newcomer_finds_the_only_room_just_after_a_larger_one_was_refused(roomy):
+    bench = nearly_full(roomy)
+    assert bench.send(1, "high", 9000, ceiling=10) != [None]
+    bench.now += EVERY / 10
+    assert bench.send(1, "high", 1000, ceiling=10) == [None]
+
+
+@pytest.mark.parametrize("roomy", range(REPLICAS))
 def test_room_that_no_event_announces_is_found_by_the_next_whole_search(roomy):
     bench = nearly_full(roomy)
     bench.replicas[roomy].gate.report(Load(0.1, 10_000, 0, 1), bench.now, bench.now)
