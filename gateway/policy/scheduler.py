@@ -39,7 +39,7 @@ class Scheduler:
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
-        """Take on a policy. Queue places, quotas and all that was learned carry over."""
+        """Take on a policy. Queue places, quotas and what was learned carry over."""
         observed, self.observing = self.observing, policy.mode == "observe"
         gone, self.accounts = self.accounts, {}
         for name, tenant in policy.effective.items():
@@ -178,7 +178,7 @@ class Scheduler:
             replica.health.failed(flight.sent, now, pool.settings.health.failures)
         elif landing is Landing.UNREACHABLE:
             replica.health.unreachable(now)
-        pool.errors.add(landing in (Landing.FAILED, Landing.UNREACHABLE))
+        pool.errors.add(landing.faulty)
         replica.gate.remove(flight, now)
         if flight.slot:
             self.ledger.release(flight.slot)
@@ -189,8 +189,7 @@ class Scheduler:
         pool = self.pools[ticket.pool]
         set_second_wait(ticket, landing, now)
         self._enqueue(ticket, now)
-        broken = landing in (Landing.FAILED, Landing.UNREACHABLE)
-        if broken and not pool.router.has_untried(ticket):
+        if landing.faulty and not pool.router.has_untried(ticket):
             self.fall_back(ticket, now)
         self.pump(pool, now)
 

@@ -127,6 +127,11 @@ class Landing(StrEnum):
     UNREACHABLE = auto()
 
     @property
+    def faulty(self) -> bool:
+        """Something is wrong with the replica, beyond being busy."""
+        return self in (Landing.FAILED, Landing.UNREACHABLE)
+
+    @property
     def ran(self) -> bool:
         """The replica was given the call, and failed or refused it."""
         return self in (Landing.BUSY, Landing.FAILED)
