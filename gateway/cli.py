@@ -1,18 +1,24 @@
-"""The `tidegate` command. Each subcommand imports what it needs, so that all start quickly."""
+"""The `tidegate` command. Imports are lazy, so that each subcommand loads only what it needs."""
 
 import importlib
 import json
 import secrets
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+lazy import yaml
+lazy from pydantic import ValidationError
+lazy from rich.console import Console, Group
 
 from gateway.operate import AdminClient, AdminError
-
-if TYPE_CHECKING:
-    from gateway.config.schema import Policy
+lazy from gateway.config.document import DocumentError, load
+lazy from gateway.config.schema import UNNAMED, Policy
+lazy from gateway.config.tenants import hash_key
+lazy from gateway.launch import launch
+lazy from gateway.reference.policy import json_schema
+lazy from gateway.terminal import render
 
 app = typer.Typer(
     help="A reverse proxy that keeps a fleet of LLM engines useful under overload.",
@@ -45,8 +51,6 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, help="Processes on one port. Needs Redis.")] = 1,
 ) -> None:
     """Run the gateway."""
-    from gateway.launch import launch
-
     if config and (replica or listen or admin_listen):
         _fail("with --config, replicas and addresses belong in the file")
     policy = _load(config) if config else _from_options(replica, listen, admin_listen)
@@ -67,8 +71,6 @@ def serve(
 @app.command()
 def check(file: Path) -> None:
     """Validate a policy, and print what it comes to, with secrets hidden."""
-    import yaml
-
     policy = _load(file)
     settings = policy.model_dump(mode="json", exclude={"defaults", "tenants"}, exclude_none=True)
     settings["tenants"] = {
@@ -83,8 +85,6 @@ def check(file: Path) -> None:
 @app.command()
 def schema() -> None:
     """Print the policy's JSON Schema, for editors."""
-    from gateway.reference.policy import json_schema
-
     typer.echo(json_schema(), nl=False)
 
 
@@ -96,10 +96,6 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of /status.")] = False,
 ) -> None:
     """Show what a running gateway is doing, what is wrong, and what to do about it."""
-    from rich.console import Console, Group
-
-    from gateway.terminal import render
-
     report = _ask(AdminClient(admin, token, ca), "/status")
     if not isinstance(report, dict) or "findings" not in report:
         _fail(f"{admin} is not a Tidegate admin listener; see --admin")
@@ -135,27 +131,18 @@ def undrain(
 @app.command()
 def keygen() -> None:
     """Make a tenant key, and the hash to put in the policy."""
-    from gateway.config.tenants import hash_key
-
     key = f"tg-{secrets.token_urlsafe(32)}"
     typer.echo(f"key (for the client): {key}\nhash (for the policy): {hash_key(key)}")
 
 
-def _load(path: Path) -> "Policy":
-    from gateway.config.document import DocumentError, load
-    from gateway.config.schema import Policy
-
+def _load(path: Path) -> Policy:
     try:
         return load(path, Policy)
     except DocumentError as error:
         _fail(str(error))
 
 
-def _from_options(replicas: list[str] | None, listen: str | None, admin: str | None) -> "Policy":
-    from pydantic import ValidationError
-
-    from gateway.config.schema import UNNAMED, Policy
-
+def _from_options(replicas: list[str] | None, listen: str | None, admin: str | None) -> Policy:
     if not replicas:
         _fail("give --config FILE, or --replica URL for each engine")
     fields: dict[str, object] = {"pools": {UNNAMED: {"replicas": replicas}}}

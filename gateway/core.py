@@ -25,6 +25,7 @@ from gateway.telemetry import families as m
 from gateway.telemetry.access_log import AccessLog
 from gateway.telemetry.tally import Tally
 from gateway.upstream.fleet import Fleet
+lazy from gateway.state.redis import RedisState  # a tenth of a second that most start-ups can skip
 
 UPKEEP = 0.25
 
@@ -121,6 +122,4 @@ def _authority(path: Path) -> ssl.SSLContext:
 def _state(policy: Policy, scheduler: Scheduler, workers: int) -> State:
     if policy.redis is None:
         return MemoryState()
-    from gateway.state.redis import RedisState  # a tenth of a second that most start-ups can skip
-
     return RedisState(policy.redis, scheduler.ledger, workers)

@@ -54,6 +54,6 @@ class AdminClient:
 def _explanation(error: urllib.error.HTTPError) -> str:
     try:
         explanation = json.load(error)["error"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         explanation = None
     return explanation if isinstance(explanation, str) else "is that the admin listener's address?"

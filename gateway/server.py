@@ -108,7 +108,10 @@ class Server:
             )
             await stack.enter_async_context(serving(self.proxy, sockets.clients, client_tls))
             stack.callback(core.end_calls)
-            log.info("serving clients on %s and operators on %s", *map(_url, sockets, self._tls))
+            log.info(
+                "serving clients on %s and operators on %s",
+                *map(_url, sockets, self._tls, strict=False),
+            )
             async with asyncio.TaskGroup() as group:
                 jobs = [core.run(), self.observer.run()]
                 if self.reloader:

@@ -12,7 +12,7 @@ from rich.text import Text
 MOST_TENANTS = 20
 _STYLES = {"critical": "bold red", "warning": "bold yellow", "up": "green", "draining": "yellow"}
 
-Status = dict[str, Any]
+type Status = dict[str, Any]
 
 
 def render(status: Status) -> Iterator[RenderableType]:

@@ -28,7 +28,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _FORK = multiprocessing.get_context("fork")
 
-Listeners = Sequence[Sequence[socket.socket]]
+type Listeners = Sequence[Sequence[socket.socket]]
 """By worker."""
 
 

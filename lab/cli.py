@@ -1,6 +1,8 @@
-"""The entry point of `tidegate-lab`. It imports nothing that the `lab` extra brings."""
+"""The entry point of `tidegate-lab`. It checks for the `lab` extra before it imports any of it."""
 
 from importlib.util import find_spec
+
+lazy from lab.commands import dispatch
 
 EXTRA = ("matplotlib", "jinja2", "psutil")
 
@@ -10,6 +12,4 @@ def main() -> None:
         raise SystemExit(
             f"tidegate-lab needs {missing[0]}: install the extra with `pip install 'tidegate[lab]'`"
         )
-    from lab.commands import dispatch
-
     dispatch()

@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def together[T](coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Their results. The first failure cancels the rest and is raised as itself, not in a group."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -6,21 +6,17 @@ import signal
 import sys
 from collections.abc import Coroutine, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 import typer
 import uvloop
 from rich.console import Console
+lazy from matplotlib.figure import Figure
 
 from lab.load.loops import allow_many_sockets
 from lab.report.page import page
 from lab.report.tables import Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-T = TypeVar("T")
 
 
 def plain_console() -> Console:
@@ -33,7 +29,7 @@ def plain_console() -> Console:
     return console
 
 
-def until_stopped(work: Coroutine[Any, Any, T]) -> T:
+def until_stopped[T](work: Coroutine[Any, Any, T]) -> T:
     """Run `work`, which Ctrl-C, SIGTERM and a closed terminal all cancel."""
 
     async def guarded() -> T:
@@ -65,7 +61,7 @@ def publish(
     title: str,
     results: Reported,
     tables: Sequence[Table],
-    figures: Mapping[str, "Figure"] | None = None,
+    figures: Mapping[str, Figure] | None = None,
     snippet: str = "",
 ) -> None:
     """Write the files, and only then print: the terminal may have been closed."""

@@ -19,6 +19,7 @@ from replica.scheduler import Scheduler
 from replica.server import serve
 from replica.sim import SimRunner
 from replica.timing import Timing
+lazy from replica.model.runner import load  # imports torch, which takes seconds
 
 # The timing model stands for a GPU engine. A real model's KV is real memory, and past a few dozen
 # sequences a CPU gains no throughput.
@@ -105,8 +106,6 @@ def _real_runner(
             f"--model {model} needs {missing[0]}: install the extra with "
             "`pip install 'tidegate[replica]'`, or use --model sim"
         )
-    from replica.model.runner import load  # imports torch, which takes seconds
-
     return load(model, pool, max_context, device.value, threads)
 
 

@@ -1,7 +1,7 @@
 """OpenAI's chat and completion requests, with vLLM's extensions. Unknown fields are ignored."""
 
 from array import array
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -46,7 +46,7 @@ class Request(msgspec.Struct, kw_only=True):
         """The prompt as a conversation. A completion's is one turn."""
         raise NotImplementedError
 
-    def tokenise(self, tokenizer: Tokenizer, context: int) -> tuple["array[int]", int]:
+    def tokenise(self, tokenizer: Tokenizer, context: int) -> tuple[array[int], int]:
         """The prompt's tokens and the most that may follow them, which fit the context together."""
         characters = sum(len(turn.content) or 1 for turn in self.turns())
         if characters > context * tokenizer.longest_token:
@@ -60,7 +60,7 @@ class Request(msgspec.Struct, kw_only=True):
             raise _too_long(context, f"{len(prompt)} in and {asked or 1} out were requested")
         return prompt, asked or min(room, self.default_max_tokens or room)
 
-    def _encode(self, tokenizer: Tokenizer) -> "array[int]":
+    def _encode(self, tokenizer: Tokenizer) -> array[int]:
         raise NotImplementedError
 
 
@@ -72,7 +72,7 @@ class CompletionRequest(Request):
     def turns(self) -> list[Turn]:
         return [Turn("user", self.prompt)]
 
-    def _encode(self, tokenizer: Tokenizer) -> "array[int]":
+    def _encode(self, tokenizer: Tokenizer) -> array[int]:
         return array("I", tokenizer.encode(self.prompt))
 
 
@@ -111,7 +111,7 @@ class ChatRequest(Request):
     def turns(self) -> list[Turn]:
         return [Turn(message.role, message.text) for message in self.messages]
 
-    def _encode(self, tokenizer: Tokenizer) -> "array[int]":
+    def _encode(self, tokenizer: Tokenizer) -> array[int]:
         return array("I", tokenizer.encode_chat(self.turns(), self.ending))
 
 
@@ -120,10 +120,7 @@ class TokenizeRequest(msgspec.Struct):
     add_special_tokens: bool = True
 
 
-_Body = TypeVar("_Body")
-
-
-def parse(body: bytes, kind: type[_Body]) -> _Body:
+def parse[Body](body: bytes, kind: type[Body]) -> Body:
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Finish = Literal["stop", "length", "abort", "error"]
+type Finish = Literal["stop", "length", "abort", "error"]
 
 FAILED = -1
 """What a runner returns in place of a token when one sequence's numbers went bad."""
@@ -57,4 +57,4 @@ class Chunk(NamedTuple):
     samples: bool  # reaches the end of the sequence, so the step yields its next token
 
 
-Plan = list[Chunk]
+type Plan = list[Chunk]

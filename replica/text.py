@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol
 
-Ending = Literal["reply", "continue", "closed"]
+type Ending = Literal["reply", "continue", "closed"]
 """How a chat prompt ends: by opening a reply, inside its last message, or after it."""
 
 

@@ -62,5 +62,5 @@ def _presented(request: web.Request) -> bytes:
         return value.encode(errors="replace") if scheme.lower() == "bearer" else b""
     try:
         return base64.b64decode(value).partition(b":")[2]
-    except (binascii.Error, ValueError):
+    except binascii.Error, ValueError:
         return b""

@@ -11,7 +11,7 @@ from gateway.config.tenants import Coalesce
 from gateway.policy.ticket import Flight, Ticket
 from gateway.wire.replies import Transcript
 
-Joined = Literal["key", "orphan", "replay"]
+type Joined = Literal["key", "orphan", "replay"]
 
 
 @dataclass(slots=True, eq=False)
@@ -88,7 +88,7 @@ class Line:
     caller: Caller
     call_id: str
     joined: Joined | None
-    on_hang_up: Callable[["Line"], None]
+    on_hang_up: Callable[[Line], None]
     call: Call | None = None
     """None if the call lives on another gateway, or is only a stored result."""
     timer: asyncio.TimerHandle | None = field(default=None, repr=False)

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -23,8 +23,7 @@ MAX_DEPTH = 32
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # comes with text pasted from a web page
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 
-M = TypeVar("M", bound=BaseModel)
-Place = tuple[str | int, ...]
+type Place = tuple[str | int, ...]
 
 
 class Section(BaseModel):
@@ -47,7 +46,7 @@ class MisplacedError(ValueError):
         self.place = place
 
 
-def load(path: Path, model: type[M]) -> M:
+def load[M: BaseModel](path: Path, model: type[M]) -> M:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -66,7 +65,7 @@ def load(path: Path, model: type[M]) -> M:
         ) from None
 
 
-def _validate(path: Path, content: bytes, model: type[M]) -> M:
+def _validate[M: BaseModel](path: Path, content: bytes, model: type[M]) -> M:
     reader = _Reader(path)
     data = reader.value(_compose(path, content), ())
     try:
@@ -92,7 +91,7 @@ def _compose(path: Path, content: bytes) -> yaml.Node | None:
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise DocumentError(f"{path}:{line}: not UTF-8 text ({error.reason})") from None
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise DocumentError(f"{path}: a \\U escape names no character: use single quotes") from None
     except RecursionError:
         raise DocumentError(f"{path}: nested more than {MAX_DEPTH} levels deep") from None

@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, FilePath, SecretStr, model_validator
 from yarl import URL
@@ -15,8 +15,6 @@ from gateway.config.units import Duration, Size
 ANONYMOUS = "anonymous"
 UNNAMED = "default"  # the pool of a gateway that has no policy file
 MiB = 2**20
-
-S = TypeVar("S", bound=BaseModel)
 
 
 def _printable(name: str) -> str:
@@ -246,7 +244,7 @@ class Policy(Section):
         return self
 
 
-def _overlay(base: S, over: BaseModel) -> S:
+def _overlay[S: BaseModel](base: S, over: BaseModel) -> S:
     """`base`, with whatever was written in `over`, section by section."""
     update: dict[str, Any] = {}
     for name in over.model_fields_set:

@@ -23,7 +23,7 @@ class Unreachable(Broken):
 class Response(Message):
     status = 0
     """Until its headers have come."""
-    connection: "_Connection"
+    connection: _Connection
 
     @property
     def content_type(self) -> str:
@@ -78,7 +78,7 @@ class Client:
         while self._idle:
             self._idle.pop().close()
 
-    def _take_idle(self) -> "_Connection | None":
+    def _take_idle(self) -> _Connection | None:
         idle, oldest = self._idle, monotonic() - KEEP_IDLE
         while idle and idle[0].idle_since < oldest:
             idle.popleft().close()
@@ -87,7 +87,7 @@ class Client:
                 return connection
         return None
 
-    async def _connect(self) -> "_Connection":
+    async def _connect(self) -> _Connection:
         url, name = self._url, URL(f"//{self._host}").raw_host if self._tls else None
         try:
             async with asyncio.timeout(self.connect_timeout):

@@ -30,7 +30,7 @@ LINGER = 10.0  # for a refused client to stop sending: closing on unread bytes w
 LAST_WORDS = 1.0  # for the answers that are being written when the listener closes
 MAX_PIPELINED = 32
 
-Handler = Callable[[Request, Writer], Awaitable[None]]
+type Handler = Callable[[Request, Writer], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
@@ -56,7 +56,7 @@ async def serving(
 class _Connection(Connection):
     _incoming: Request
 
-    def __init__(self, handler: Handler, connections: "set[_Connection]") -> None:
+    def __init__(self, handler: Handler, connections: set[_Connection]) -> None:
         super().__init__()
         self._handler = handler
         self._connections = connections
@@ -116,7 +116,7 @@ class _Connection(Connection):
                     await self._next
             if requests or self._rejected or not self._incoming.complete:
                 await self._linger()
-        except (TimeoutError, ConnectionError):
+        except TimeoutError, ConnectionError:
             self.abort()
         except Exception:  # asyncio would not report it, since the task is cancelled afterwards
             log.exception("a connection failed inside the gateway")

@@ -23,7 +23,7 @@ CREDIT = 16  # calls' worth of its share that a tenant can be owed
 WANTING = 10.0  # seconds after a call of its was turned away for which a tenant is not idle
 FADE = 30.0  # seconds without waiters, over which a drain rate stops being evidence
 
-Entry = tuple[float, int, Ticket]
+type Entry = tuple[float, int, Ticket]
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from sortedcontainers import SortedList
 
 from gateway.policy.ticket import Ticket
 
-Bay = tuple[tuple[str, ...], tuple[str, ...]]
+type Bay = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 class Parking:

@@ -23,7 +23,7 @@ from gateway.policy.ticket import Flight, Patience, Ticket
 
 NEIGHBOURS = 8
 
-Rank = tuple[int, bool]
+type Rank = tuple[int, bool]
 """A waiting call's class, and whether it is only after the slack. The lesser goes first."""
 NOBODY: Rank = (len(Priority), False)
 

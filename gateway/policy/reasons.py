@@ -57,5 +57,5 @@ class Refused(Exception):
         self.refusal = refusal
 
     @classmethod
-    def because(cls, reason: Reason, detail: str = "") -> "Refused":
+    def because(cls, reason: Reason, detail: str = "") -> Refused:
         return cls(Refusal(reason, detail))

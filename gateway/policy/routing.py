@@ -42,7 +42,7 @@ class Replica:
         return not (self.drained or self.departed)
 
 
-Among = list[Replica] | None
+type Among = list[Replica] | None
 """Replicas to look at. None stands for all."""
 
 

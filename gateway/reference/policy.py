@@ -7,7 +7,7 @@ from typing import Any
 from gateway.config.schema import Policy
 from gateway.config.units import format_duration, format_size
 
-Node = dict[str, Any]
+type Node = dict[str, Any]
 
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _VARIABLE = {"type": "string", "pattern": r"\$\{\w+(:-[^}]*)?\}"}

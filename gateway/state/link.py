@@ -17,8 +17,8 @@ from redis.backoff import NoBackoff
 from gateway.config.addresses import split_listen
 from gateway.config.schema import Redis as Settings
 
-Command = tuple[str | bytes | int, ...]
-OnReply = Callable[[Any], None]
+type Command = tuple[str | bytes | int, ...]
+type OnReply = Callable[[Any], None]
 
 SLICES = 8  # of a deadline
 SENTINEL_SECONDS = 0.5  # for one sentinel to answer, before the next is asked

@@ -16,7 +16,7 @@ from gateway.upstream.dialects import GENERIC
 ON_TIME = 0.9
 MOST_EVIDENCE = 5  # lines in one finding
 
-Signs = Iterator[tuple[Ailment, str]]
+type Signs = Iterator[tuple[Ailment, str]]
 
 
 class Finding(NamedTuple):

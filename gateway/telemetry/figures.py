@@ -19,7 +19,7 @@ SHED = (
 )
 """Refusals for which the fleet is to blame, not the request or the tenant's own limits."""
 
-Scope = tuple[str, str]
+type Scope = tuple[str, str]
 """`pool` or `tenant`, and its name."""
 ALL: Scope = ("all", "")
 
@@ -58,7 +58,7 @@ class Figures(NamedTuple):
     prefix_hits: float = 0
     cost: float = 0
 
-    def with_worker(self, other: "Figures") -> "Figures":
+    def with_worker(self, other: Figures) -> Figures:
         """The same stretch, with another worker's part added."""
         shared = _POSITION["seconds"]
         return Figures(*total((self, other))[:shared], *self[shared:])

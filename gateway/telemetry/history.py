@@ -15,7 +15,7 @@ STEP = 2.0
 STEPS = 150
 RECENT = 15  # steps: long enough to ride out a burst, short enough to see a remedy work
 
-Step = dict[Scope, Figures]
+type Step = dict[Scope, Figures]
 
 
 class Past(NamedTuple):

@@ -14,6 +14,7 @@ from gateway.telemetry.gauges import measure, objectives
 from gateway.telemetry.history import STEP, History, Past, combine
 from gateway.telemetry.samples import Samples
 from gateway.telemetry.status import series, status
+lazy from gateway.telemetry.tracing import Spans
 
 
 class Observer:
@@ -26,8 +27,6 @@ class Observer:
         """To be told of every attempt."""
         self._spans = None
         if core.policy.tracing:
-            from gateway.telemetry.tracing import Spans
-
             self._spans = Spans(core.policy.tracing)
             self.sinks.append(self._spans.add)
 

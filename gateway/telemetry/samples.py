@@ -9,7 +9,7 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 
 from gateway.telemetry.families import FAMILIES, Family
 
-Labels = tuple[str, ...]
+type Labels = tuple[str, ...]
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _Encoded = dict[str, list[tuple[Labels, float]]]
 
@@ -28,7 +28,7 @@ class Samples(defaultdict[Family, defaultdict[Labels, float]]):
     def total(self, family: Family) -> float:
         return sum(self[family].values())
 
-    def snapshot(self) -> "Samples":
+    def snapshot(self) -> Samples:
         copy = Samples()
         copy.update({family: values.copy() for family, values in self.items()})
         return copy

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 INTERVAL = 2.0
 
-Addresses = dict[str, str | None]
+type Addresses = dict[str, str | None]
 """Replicas' URLs, each with the HOST:PORT under which it was discovered, if it was."""
 
 

@@ -1,8 +1,8 @@
 """Which headers cross the gateway, in each direction."""
 
-Fields = dict[str, str]
+type Fields = dict[str, str]
 """Headers that have arrived, by their names in lower case. Repeats are joined with commas."""
-Headers = list[tuple[str, str]]
+type Headers = list[tuple[str, str]]
 """Headers to send."""
 
 CREDENTIALS = ("authorization", "x-api-key")

@@ -24,7 +24,7 @@ PROMPT, OUTPUT = 128, 64
 BATCHES = (1, 8, 32)
 _LLAMA = "llama-batched-bench"
 
-Engine = Callable[[Sequence[int]], Awaitable[list[float]]]  # seconds, for each batch size
+type Engine = Callable[[Sequence[int]], Awaitable[list[float]]]  # seconds, by batch size
 
 
 class _Line(msgspec.Struct):

@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import TypeVar
 
 from lab.report.tables import Table
 
-T = TypeVar("T")
 
-
-def in_turn(arms: Sequence[T], rounds: int) -> Iterator[T]:
+def in_turn[T](arms: Sequence[T], rounds: int) -> Iterator[T]:
     """Each arm once a round, and another first each time, so that noise falls on all alike."""
     for number in range(rounds):
         for place in range(len(arms)):

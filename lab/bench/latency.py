@@ -23,7 +23,7 @@ _JSON = "application/json"
 _FORM = "multipart/form-data; boundary=part"
 _QUICK = 0.1  # seconds; anything quicker is repeated, as one sample would be mostly noise
 
-Action = Callable[[], Awaitable[object]]
+type Action = Callable[[], Awaitable[object]]
 
 
 async def features(rig: Rig, effort: Effort) -> Figures:

@@ -58,7 +58,7 @@ class Calls:
             statuses = msgspec.json.decode(
                 wrk.log.read_text().splitlines()[-1], type=dict[int, int]
             )
-        except (msgspec.DecodeError, IndexError):
+        except msgspec.DecodeError, IndexError:
             raise front.child.failure(f"left calls unanswered; see {wrk.log}") from None
         # A tenant that is being refused gets one call a minute through.
         if statuses.get(self.status, 0) < calls - (self.status != 200):

@@ -13,7 +13,7 @@ from lab.bench.figures import Figures, Findings
 from lab.bench.rig import Rig, cores, fresh_rig
 from lab.errors import LabError
 
-Group = Callable[[Rig, Effort], Awaitable[Figures]]
+type Group = Callable[[Rig, Effort], Awaitable[Figures]]
 
 _ALONE: dict[str, Group] = {
     "idle": scale.idle,

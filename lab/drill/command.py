@@ -14,6 +14,7 @@ from lab.scenario import catalog
 from lab.scenario.schema import Arm, Scenario
 from lab.scenario.variants import resized, with_settings
 from lab.terminal import plain_console, publish, until_stopped
+lazy from lab.drill.plots import figures  # matplotlib takes a while to import
 
 
 def run(
@@ -68,8 +69,6 @@ def run(
         until_stopped(drill.conduct())
     finally:
         if results.runs:
-            from lab.drill.plots import figures  # matplotlib takes a while to import
-
             shown = list(tables(results.by_arm()))
             publish(console, folder, results.name, results, shown, figures(results))
     raise Exit(results.failed)

@@ -10,7 +10,7 @@ from lab.drill.session import Results
 from lab.report.style import BLUE, GREEN, GREY, RED, YELLOW, tidy
 
 _FATES = {"on_time": GREEN, "late": YELLOW, "refused": BLUE, "failed": RED}
-Phases = Sequence[tuple[str, float, float]]
+type Phases = Sequence[tuple[str, float, float]]
 
 
 def figures(results: Results) -> dict[str, Figure]:

@@ -14,7 +14,7 @@ from lab.fleet.replicas import MODEL
 from lab.scenario.plan import members
 from lab.scenario.schema import Scenario
 
-Policy = dict[str, Any]
+type Policy = dict[str, Any]
 
 
 def api_keys(scenario: Scenario) -> dict[str, str]:

@@ -7,6 +7,7 @@ not reach that group, so the lab decides the order in which things stop.
 
 import asyncio
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tempfile import mkdtemp
 from typing import Self
 
 import aiohttp
+import psutil
 
 from lab.errors import LabError
 
@@ -40,6 +42,12 @@ def free_port() -> int:
 
 def url_of(port: int) -> str:
     return f"http://{HOST}:{port}"
+
+
+def program(name: str) -> str | None:
+    """An outside program: on PATH, beside this Python, or where Debian puts servers."""
+    places = [*os.get_exec_path(), str(Path(sys.executable).parent), "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(places))
 
 
 def module(name: str, *args: object) -> list[str]:
@@ -66,12 +74,22 @@ class Child:
             await asyncio.sleep(poll)
         return self.process.returncode
 
+    def kill(self) -> None:
+        """At once, and with the processes that it has started, as when its machine fails."""
+        if not self.alive:
+            return
+        descendants = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.kill()
+        for descendant in descendants:
+            with suppress(psutil.NoSuchProcess):
+                descendant.kill()
+
     async def stop(self, patience: float) -> None:
         """Ask it to finish its work, and kill it if that takes too long."""
         self.process.terminate()
         with suppress(TimeoutError):
             await asyncio.wait_for(self.exited(), patience)
-        self.process.kill()
+        self.kill()
         await self.exited()
 
 
@@ -142,7 +160,7 @@ class Processes:
         try:
             async with self.http.get(url) as response:
                 return await response.read() if response.status == 200 else None
-        except (aiohttp.ClientError, TimeoutError):
+        except aiohttp.ClientError, TimeoutError:
             return None
 
     async def ready(self, child: Child, url: str) -> None:

@@ -52,7 +52,7 @@ class Replica:
         try:
             async with self._processes.http.post(f"{self.url}/sim/fault", json=order) as response:
                 response.raise_for_status()
-        except (aiohttp.ClientError, TimeoutError):
+        except aiohttp.ClientError, TimeoutError:
             raise self.child.failure(f"did not take the fault '{fault}'") from None
 
 

@@ -40,7 +40,7 @@ def _cache_file(scenario: Scenario, phase: Phase) -> Path:
 def remembered(scenario: Scenario, phase: Phase) -> float | None:
     try:
         return float(_cache_file(scenario, phase).read_text())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 

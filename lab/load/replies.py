@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 # `cut` and `wrong` are replies that an SDK would have handed over as if they were whole and right.
-Outcome = Literal["delivered", "refused", "timeout", "error", "cut", "wrong"]
+type Outcome = Literal["delivered", "refused", "timeout", "error", "cut", "wrong"]
 
 FIRST_OUTPUT = re.compile(rb'"(?:content|reasoning|reasoning_content)": ?"[^"]')
 _DATA = re.compile(rb"^data: ?(\{.*)$", re.MULTILINE)
@@ -54,7 +54,7 @@ def judge(body: bytes, streamed: bool, expected: str | None) -> Verdict:
     """What the body of a 200 amounts to."""
     try:
         parts = _decode(b"[%s]" % (b",".join(_DATA.findall(body)) if streamed else body))
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         return Verdict("error")
     choices = [part.choices[0] for part in parts if part.choices]
     text = "".join((choice.delta or choice.message or _Text()).content or "" for choice in choices)

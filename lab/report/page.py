@@ -4,17 +4,14 @@ import base64
 import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jinja2
+lazy from matplotlib.figure import Figure
 
 from lab.report.tables import Table
 
-if TYPE_CHECKING:  # matplotlib takes a while to import, and not every report has a picture
-    from matplotlib.figure import Figure
 
-
-def _data_url(figure: "Figure") -> str:
+def _data_url(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130)
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
@@ -25,7 +22,7 @@ def page(
     summary: str,
     warnings: Iterable[str],
     tables: Iterable[Table],
-    figures: Mapping[str, "Figure"],
+    figures: Mapping[str, Figure],
     snippet: str = "",
 ) -> str:
     """The first table leads, then come the figures, then the other tables."""

@@ -6,13 +6,10 @@ A row may stand for several runs. A cell is then their mean, followed by their r
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Generic, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Column(Generic[T]):
+class Column[T]:
     heading: str
     value: Callable[[T], float | None]
     style: str = ",.0f"
@@ -52,7 +49,7 @@ class Column(Generic[T]):
         return mean if low == high else f"{mean} ({low}..{high})"
 
 
-def tabulate(
+def tabulate[T](
     title: str,
     labels: list[str],
     rows: Mapping[tuple[str, ...], Sequence[T]],

@@ -31,7 +31,7 @@ class Call:
     shape: str = ""
     max_tokens: int | None = None
     shared_prefix: int = 0
-    previous: "Call | None" = None  # the conversation's last turn
+    previous: Call | None = None  # the conversation's last turn
     stream: bool = True
     timeout: float = 600
     attempts: int = 1

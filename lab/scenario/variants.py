@@ -1,7 +1,7 @@
 """Scenarios made from scenarios: for one arm, for a shorter run, with some values changed."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -9,9 +9,6 @@ from pydantic import BaseModel, ValidationError
 from gateway.config.document import MisplacedError
 from lab.errors import LabError
 from lab.scenario.schema import Arm, Engine, Fleet, Scenario
-
-T = TypeVar("T")
-M = TypeVar("M", bound=BaseModel)
 
 # The power of the time scale that each field is multiplied by.
 _DIMENSION = dict.fromkeys(("rate", "speed", "prefill_rate"), -1) | dict.fromkeys(
@@ -23,7 +20,7 @@ _DIMENSION = dict.fromkeys(("rate", "speed", "prefill_rate"), -1) | dict.fromkey
 )
 
 
-def changed(base: M, *changes: M) -> M:
+def changed[M: BaseModel](base: M, *changes: M) -> M:
     """`base` with the fields that each of `changes` spells out."""
     return base.model_copy(
         update={key: getattr(change, key) for change in changes for key in change.model_fields_set}
@@ -50,7 +47,7 @@ def for_arm(scenario: Scenario, arm: Arm) -> tuple[Scenario, Arm]:
     return _slowed(whole, scenario.time_scale), _slowed(arm, scenario.time_scale)
 
 
-def _slowed(value: T, scale: float, power: int = 0) -> T:
+def _slowed[T](value: T, scale: float, power: int = 0) -> T:
     result: object = value
     if isinstance(value, BaseModel):
         fields = {key: _slowed(item, scale, _DIMENSION.get(key, 0)) for key, item in value}
@@ -102,7 +99,7 @@ def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
             node[int(last) if isinstance(node, list) else last] = yaml.load(text, _TextLoader)
         except yaml.YAMLError:
             raise LabError(f"--set {setting}: the value is not YAML") from None
-        except (LookupError, ValueError, TypeError, AttributeError):
+        except LookupError, ValueError, TypeError, AttributeError:
             raise LabError(f"--set {setting}: the scenario has no such place") from None
     try:
         return Scenario.model_validate(document)

@@ -14,6 +14,7 @@ from lab.sweep.probe import Probe, Size
 from lab.sweep.survey import survey
 from lab.sweep.walls import Goal
 from lab.terminal import plain_console, publish, until_stopped
+lazy from lab.sweep.plot import envelope  # matplotlib takes a while to import
 
 SHAPES = ("128x64", "512x128", "1536x256")  # the largest fits a context of 2,048
 
@@ -33,8 +34,6 @@ def sweep(
     out: Annotated[Path, Option(help="Folder for the report.")] = Path("results/sweep"),
 ) -> None:
     """Find how many calls at once an engine can usefully take."""
-    from lab.sweep.plot import envelope  # matplotlib takes a while to import
-
     sizes = [_size(text) for text in shape or SHAPES]
     goal = Goal(_pause("--ttft", ttft), _pause("--tpot", tpot))
     if not api_key.isprintable():

@@ -20,7 +20,7 @@ from lab.scenario.plan import Call
 from lab.sweep.walls import Step
 
 _SCRAPE_INTERVAL = 0.2
-Figures = dict[str, float | None]  # one reading of the engine's metrics
+type Figures = dict[str, float | None]  # one reading of the engine's metrics
 
 
 class Size(NamedTuple):
@@ -72,7 +72,7 @@ class Probe:
         except (aiohttp.ClientError, TimeoutError) as error:
             reason = str(error) or "timed out"
             raise LabError(f"cannot read {self.url}/v1/models: {reason}") from None
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise LabError(f"{self.url}/v1/models names no model: give --model") from None
 
     async def step(self, size: Size, concurrency: int) -> Step:

@@ -22,7 +22,7 @@ class Finding:
     cost_per_million_tokens: float | None
 
     @classmethod
-    def of(cls, size: Size, envelope: Envelope, cost_per_hour: float | None) -> "Finding":
+    def of(cls, size: Size, envelope: Envelope, cost_per_hour: float | None) -> Finding:
         if envelope.capacity is None:
             return cls(size, envelope, None, None, None)
         rate = envelope.capacity.calls_per_s

@@ -35,7 +35,7 @@ class Group:
     values: Tensor  # likewise
     mask: Tensor  # to add to the scores
 
-    def ends(self) -> "Group":
+    def ends(self) -> Group:
         """The same group, with only each chunk's last row as a query."""
         each = (self.rows.stop - self.rows.start) // self.chunks
         rows = slice(self.rows.start + each - 1, self.rows.stop, each)

@@ -6,7 +6,7 @@ would need something that `llama.py` does not compute is refused rather than run
 
 import math
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from huggingface_hub import snapshot_download
@@ -117,10 +117,7 @@ def _fetch(model: str, *patterns: str) -> Path:
         raise ValueError("it is not a folder or a Hugging Face id") from None
 
 
-_Content = TypeVar("_Content")
-
-
-def _json(path: Path, kind: type[_Content]) -> _Content:
+def _json[Content](path: Path, kind: type[Content]) -> Content:
     try:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
     except msgspec.DecodeError as error:

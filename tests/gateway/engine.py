@@ -168,7 +168,7 @@ class Engine:
         try:
             response = await (self.script or self.answer)(call)
             return call.response if response is None else response
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             call.cancelled = True
             raise asyncio.CancelledError from None
         finally:
