@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import tokenizers
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers.decoders import DecodeStream
 
 from replica.errors import RequestError
 from replica.text import Ending, Turn
@@ -19,17 +18,17 @@ class HubTokenizer:
     def __init__(self, folder: Path, config: dict[str, Any], stop_tokens: frozenset[int]) -> None:
         definition = (folder / "tokenizer.json").read_text("utf-8-sig")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition).compile()
+        except ValueError as error:
             raise ValueError(f"tokenizer.json: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._template = _chat_template(folder, config)
         self.stop_tokens = stop_tokens
         self.longest_token: int = max(map(len, self._tokenizer.get_vocab()))
 
     def encode(self, text: str, *, special: bool = True) -> Iterable[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        return self._tokenizer.encode(
+            text, add_special_tokens=special, padding=None, truncation=None
+        ).ids
 
     def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]:
         if self._template is None:
@@ -45,15 +44,15 @@ class HubTokenizer:
         return self.encode(text.partition(seam)[0], special=False)
 
     def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
-        stream = DecodeStream(list(context), skip_special_tokens=True)
+        stream = self._tokenizer.decode_stream(list(context), skip_special_tokens=True)
 
         def decode(token: int) -> str:
             nonlocal stream
             try:
-                return stream.step(self._tokenizer, token) or ""
+                return stream.step(token) or ""
             except Exception:  # bytes that are not UTF-8 changed text that has already been sent
-                stream = DecodeStream(skip_special_tokens=True)
-                return stream.step(self._tokenizer, token) or ""
+                stream = self._tokenizer.decode_stream(skip_special_tokens=True)
+                return stream.step(token) or ""
 
         return decode
 

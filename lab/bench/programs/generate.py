@@ -28,7 +28,7 @@ def load() -> Any:
         rms_norm_eps=shape.norm_epsilon,
         eos_token_id=None,
     )
-    model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    model = AutoModelForCausalLM.from_config(config)
     model.load_state_dict(tinygpt.checkpoint().weights)
     return model.eval()
 
