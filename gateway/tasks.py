@@ -1,0 +1,28 @@
+"""Background work that must last as long as the gateway does."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE = 0.1
+MAX_PAUSE = 5.0
+
+
+async def supervise(name: str, work: Callable[[], Awaitable[object]]) -> None:
+    """Run `work()` until it returns or is cancelled. If it raises, log that and run it again.
+
+    The pause before a restart doubles while failures follow each other quickly.
+    """
+    pause = FIRST_PAUSE
+    while True:
+        started = monotonic()
+        try:
+            await work()
+            return
+        except Exception:
+            log.exception("%s failed, and will be restarted", name)
+        pause = FIRST_PAUSE if monotonic() - started > MAX_PAUSE else min(2 * pause, MAX_PAUSE)
+        await asyncio.sleep(pause)
