@@ -18,7 +18,7 @@ from gateway.policy.ticket import Flight
 from gateway.upstream.dialects import GENERIC
 from gateway.wire.continuation import as_last_message
 from gateway.wire.headers import Headers
-from gateway.wire.replies import UNREADABLE
+from gateway.wire.untrusted import Unreadable, decode, loads
 
 MAX_PAGE = 16 * 2**20  # for /metrics and the other small things that the gateway asks for
 FAILURES = (Broken, TimeoutError)
@@ -32,6 +32,9 @@ class Model(msgspec.Struct, frozen=True):
 
 class _Models(msgspec.Struct):
     data: list[Model]
+
+
+_decode_models = msgspec.json.Decoder(_Models).decode
 
 
 class Member:
@@ -84,8 +87,8 @@ class Member:
         try:
             request = self.request("POST", path, body, headers, credentials)
             status, answer = await self._whole(request, seconds)
-            return msgspec.json.decode(answer) if status < 300 else None
-        except (*FAILURES, *UNREADABLE):
+            return loads(answer) if status < 300 else None
+        except (*FAILURES, Unreadable):
             return None
 
     async def _whole(self, request: Awaitable[Response], seconds: float) -> tuple[int, bytes]:
@@ -98,10 +101,10 @@ class Member:
 
     async def identify(self) -> None:
         """Ask what it serves. An engine that should know is asked again until it says."""
-        with contextlib.suppress(*FAILURES, *UNREADABLE):
+        with contextlib.suppress(*FAILURES, Unreadable):
             status, page = await self.get("/v1/models")
             self.identified = status < 500 and not self.dialect.continues
-            listed = msgspec.json.decode(page, type=_Models).data
+            listed = decode(page, _decode_models).data
             self.models, self.identified = frozenset(m for m in listed if not m.parent), True
 
     async def count_tokens(self, text: str, credentials: Headers) -> int | None:

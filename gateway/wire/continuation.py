@@ -12,8 +12,10 @@ import msgspec
 
 from gateway.wire import sse
 from gateway.wire.endpoints import Api
-from gateway.wire.replies import UNREADABLE
 from gateway.wire.request import with_fields
+from gateway.wire.untrusted import Unreadable, decode, loads
+
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 # Fields that a continued request honours as the first one did, whatever their value.
 _HARMLESS = frozenset(
@@ -60,8 +62,8 @@ def as_last_message(messages: list[Any], text: str) -> dict[str, object]:
 
 def can_continue(api: Api, body: bytes) -> bool:
     try:
-        request = msgspec.json.decode(body)
-    except UNREADABLE:  # in a part that was skipped at the door
+        request = loads(body)
+    except Unreadable:  # in a part that was skipped at the door
         return False
     for name, value in request.items():
         unset = value is None or value is False or value == []
@@ -88,8 +90,8 @@ class Continuation:
     ) -> None:
         """The client has `text`, of so many `tokens`, and then `trimmed`: whitespace which the
         engine cannot be given, and will probably say again."""
-        request = msgspec.json.decode(body)
-        first = msgspec.json.decode(first_chunk)
+        request = loads(body)
+        first = loads(first_chunk)
         stop = request.get("stop") or []
         self._api = api
         self._manner = manner
@@ -147,8 +149,8 @@ class Continuation:
         if (data := sse.data_of(event)) == b"[DONE]":
             return [*self._held, event]
         try:
-            chunk = msgspec.json.decode(data, type=dict[str, Any]) | self._identity
-        except UNREADABLE:
+            chunk = decode(data, _decode_object) | self._identity
+        except Unreadable:
             return [event]
         if chunk.get("error"):
             return [event]

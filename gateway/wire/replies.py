@@ -10,6 +10,7 @@ import msgspec
 
 from gateway.wire import sse
 from gateway.wire.endpoints import Api
+from gateway.wire.untrusted import Unreadable, decode
 
 MAX_TEXT = 2**20  # bytes of output that are kept to continue from: far beyond any context's end
 
@@ -68,7 +69,6 @@ class _Event(_Body, gc=False):
 _decode_body = msgspec.json.Decoder(_Unstreamed).decode
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _ABORTS = ("abort", "error")  # finish reasons, as when vLLM is stopped
 _ENDINGS = ("message_delta", "message_stop", "response.completed", "response.incomplete")
 
@@ -112,8 +112,8 @@ class Transcript:
     def read_body(self, body: bytes) -> bool:
         """Take in an unstreamed JSON reply. False if it was cut short."""
         try:
-            decoded = _decode_body(body)
-        except UNREADABLE:
+            decoded = decode(body, _decode_body)
+        except Unreadable:
             return body.rstrip()[-1:] in (b"}", b"]")  # engines write NaN, which JSON lacks
         if decoded.error:
             raise InBandError(decoded.error)
@@ -135,8 +135,8 @@ class Transcript:
 
     def _read_chunk(self, data: bytes) -> None:
         try:
-            chunk = _decode_chunk(data)
-        except UNREADABLE:
+            chunk = decode(data, _decode_chunk)
+        except Unreadable:
             self.pieces, self.text = self.pieces + 1, None
             return
         if chunk.error:
@@ -176,8 +176,8 @@ class Transcript:
 
     def _read_typed(self, data: bytes) -> None:
         try:
-            event = _decode_event(data)
-        except UNREADABLE:
+            event = decode(data, _decode_event)
+        except Unreadable:
             self.pieces += 1
             return
         inner = event.response or event.message

@@ -12,6 +12,7 @@ from gateway.policy.estimates import Demand
 from gateway.policy.prefixes import CUTS
 from gateway.policy.reasons import Reason, Refused
 from gateway.wire.endpoints import Api
+from gateway.wire.untrusted import Unreadable, decode
 
 MAX_CHOICES = 4096  # only a bound on the estimate: the engine has its own limit
 MAX_COMMAS = 2**18  # in a batch that is worth counting: each prompt takes memory to decode
@@ -62,13 +63,9 @@ def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> 
         model = match[1].decode(errors="replace") if match else None
         return Summary(Demand(media=bool(body), ceiling=0), model)
     try:
-        fields = _decode(body)
-    except msgspec.DecodeError as error:
+        fields = decode(body, _decode)
+    except Unreadable as error:
         raise Refused.because(Reason.INVALID_REQUEST, f"the JSON body: {error}") from None
-    except UnicodeDecodeError:
-        raise Refused.because(Reason.INVALID_REQUEST, "the body is not UTF-8") from None
-    except RecursionError:
-        raise Refused.because(Reason.INVALID_REQUEST, "the body nests too deeply") from None
     summary = Summary(_demand(api, fields, body, session))
     if isinstance(fields.model, str):
         summary.model = fields.model
