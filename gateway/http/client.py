@@ -1,6 +1,7 @@
 """Requests to one replica, over as many connections as they need: admission is the only queue."""
 
 import asyncio
+import errno
 import ssl
 from collections import deque
 from functools import cache
@@ -14,10 +15,15 @@ from gateway.http.message import Broken, Message, head
 from gateway.wire.headers import Headers
 
 KEEP_IDLE = 2.0  # well under the 5 s after which engines close a connection
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
 class Unreachable(Broken):
     """No connection could be made, so nothing was sent."""
+
+
+class Exhausted(Unreachable):
+    """The gateway lacks the means to connect, which says nothing about the replica."""
 
 
 class Response(Message):
@@ -99,7 +105,8 @@ class Client:
                     server_hostname=name,
                 )
         except OSError as error:
-            raise Unreachable(f"cannot connect: {str(error) or 'timed out'}") from None
+            kind = Exhausted if error.errno in _EXHAUSTED else Unreachable
+            raise kind(f"cannot connect: {str(error) or 'timed out'}") from None
         return connection
 
 
