@@ -102,7 +102,7 @@ class Api:
         return _probe(self.engine.unready)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        page = generate_latest(Metrics(self.engine.scheduler, self.metrics))
+        page = generate_latest(Metrics(self.engine, self.model, self.metrics))
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
@@ -110,10 +110,12 @@ async def _stream(http: web.Request, execution: Execution, reply: Reply) -> web.
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     with suppress(ConnectionError):  # the client has left
         await response.prepare(http)
-        await response.write(reply.preamble())
-        while not (deltas := await execution.read())[-1].finish:
-            await response.write(b"".join(map(reply.events, deltas)))
-        await response.write_eof(b"".join(map(reply.events, deltas)))
+        while True:
+            events = reply.events(await execution.read())
+            if execution.done:
+                break
+            await response.write(events)
+        await response.write_eof(events + reply.ending())
     return response
 
 

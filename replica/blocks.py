@@ -6,6 +6,7 @@ same prefix can claim it, until it is the least recently freed block and is hand
 """
 
 from collections import OrderedDict
+from itertools import takewhile
 
 from xxhash import xxh3_64_intdigest
 
@@ -33,14 +34,19 @@ class BlockPool:
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence its cached prefix, provided that the rest of its tokens fit too."""
+        lacking = self._blocks_for(len(sequence.tokens)) - len(self._free)
+        # The lacking blocks must be shared with running sequences. The head of the queue is tried
+        # at every step, so look at the last of those blocks before walking a long prefix.
+        if lacking > 0 and not self._is_held(sequence, lacking - 1):
+            return False
         prefix = self._cached_prefix(sequence)
-        shared = sum(self._holders[block] > 0 for block in prefix)
-        if self._blocks_for(len(sequence.tokens)) - shared > len(self._free):
+        if lacking > sum(self._holders[block] > 0 for block in prefix):
             return False
         for block in prefix:
             self._holders[block] += 1
             self._free.pop(block, None)
         sequence.blocks = prefix
+        sequence.published = len(prefix)
         sequence.computed = len(prefix) * self.block_size
         return True
 
@@ -51,54 +57,56 @@ class BlockPool:
             return False
         for _ in range(missing):
             block, _ = self._free.popitem(last=False)
-            self._forget(block)
+            self.forget(block)
             self._holders[block] = 1
             sequence.blocks.append(block)
         return True
 
-    def publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Offer to later sequences the blocks that computing `tokens[start:end]` has filled."""
-        if not self.prefix_cache:
-            return
-        for index in range(start // self.block_size, end // self.block_size):
-            name, block = self._hash(sequence, index), sequence.blocks[index]
+    def publish(self, sequence: Sequence, tokens: int) -> None:
+        """Offer to other sequences the full blocks among a sequence's first so many tokens."""
+        hashes = self._hashes(sequence)
+        full = min(tokens // self.block_size, len(hashes))
+        for index in range(sequence.published, full):
+            name, block = hashes[index], sequence.blocks[index]
             if self._by_hash.setdefault(name, block) == block:
                 self._hash_of[block] = name
+        sequence.published = full
 
-    def release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+    def release(self, sequence: Sequence) -> None:
         """Take back a sequence's blocks. Its tail is evicted first: fewer prompts share it."""
         for block in reversed(sequence.blocks):
-            if spoiled:
-                self._forget(block)
             self._holders[block] -= 1
             if not self._holders[block]:
                 self._free[block] = None
-                self._free.move_to_end(block, last=block in self._hash_of)
+                if block not in self._hash_of:
+                    self._free.move_to_end(block, last=False)
         sequence.blocks = []
-        sequence.computed = 0
+        sequence.computed = sequence.published = 0
+
+    def forget(self, block: int) -> None:
+        """Take a block out of the prefix cache."""
+        if block in self._hash_of:
+            del self._by_hash[self._hash_of.pop(block)]
+
+    def _is_held(self, sequence: Sequence, index: int) -> bool:
+        """Whether a running sequence holds the block that this one needs at an index."""
+        hashes = self._hashes(sequence)
+        block = self._by_hash.get(hashes[index]) if index < len(hashes) else None
+        return block is not None and self._holders[block] > 0
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         # The last token is always computed, since its logits are needed.
-        candidates = (len(sequence.tokens) - 1) // self.block_size if self.prefix_cache else 0
-        prefix = []
-        for index in range(candidates):
-            block = self._by_hash.get(self._hash(sequence, index))
-            if block is None:
-                break
-            prefix.append(block)
-        return prefix
+        names = self._hashes(sequence)[: (len(sequence.tokens) - 1) // self.block_size]
+        return [self._by_hash[name] for name in takewhile(self._by_hash.__contains__, names)]
 
-    def _hash(self, sequence: Sequence, index: int) -> int:
-        hashes = sequence.hashes
-        while len(hashes) <= index:
-            start = len(hashes) * self.block_size
-            tokens = sequence.tokens[start : start + self.block_size]
-            hashes.append(xxh3_64_intdigest(tokens, seed=hashes[-1] if hashes else 0))
-        return hashes[index]
-
-    def _forget(self, block: int) -> None:
-        if block in self._hash_of:
-            del self._by_hash[self._hash_of.pop(block)]
+    def _hashes(self, sequence: Sequence) -> list[int]:
+        """The names of a sequence's full blocks. Without a prefix cache, blocks have none."""
+        hashes, tokens, size = sequence.hashes, sequence.tokens, self.block_size
+        if self.prefix_cache:
+            name = hashes[-1] if hashes else 0
+            for end in range((len(hashes) + 1) * size, len(tokens) + 1, size):
+                hashes.append(name := xxh3_64_intdigest(tokens[end - size : end], name))
+        return hashes
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

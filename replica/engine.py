@@ -11,12 +11,16 @@ from typing import Protocol
 
 from replica.errors import RequestError
 from replica.execution import Execution
-from replica.request import Request
+from replica.request import Prompt, Request
 from replica.scheduler import Scheduler
-from replica.sequence import Finish, Plan, Sequence
+from replica.sequence import Finish, Plan, Sequence, Tokens
 from replica.text import Tokenizer
 
 log = logging.getLogger(__name__)
+
+# Seconds. Writing to a socket costs more than a simulated step's other work on a sequence, so when
+# steps are shorter than this, a stream's events are written several at a time.
+FLUSH_INTERVAL = 0.005
 
 
 class Runner(Protocol):
@@ -25,11 +29,11 @@ class Runner(Protocol):
     tokenizer: Tokenizer
     context: int
 
-    def sequence(self, request: Request) -> Sequence:
-        """The sequence that answers a request."""
+    def sequences(self, request: Request, prompt: Prompt) -> list[Sequence]:
+        """The `n` sequences that answer one of a request's prompts."""
 
-    async def run(self, plan: Plan) -> list[int]:
-        """Execute a step. For each chunk, return the token that follows it, or `FAILED`."""
+    async def run(self, plan: Plan) -> list[Tokens]:
+        """Execute a step. For each chunk, return the tokens that it yields, or `[FAILED]`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,8 @@ class Engine:
         self._shedding = shedding
         self._executions: dict[Sequence, Execution] = {}
         self._work = asyncio.Event()
+        self._unflushed: set[Execution] = set()
+        self._output = asyncio.Event()
 
     @property
     def unready(self) -> str | None:
@@ -67,28 +73,33 @@ class Engine:
             raise RequestError(self.unready, 503)
         if self._shedding.refuses(self.scheduler):
             raise RequestError("The engine is overloaded.", 503)
-        sequence = self.runner.sequence(request)
-        execution = Execution(sequence, self.runner.tokenizer.decoder(sequence.tokens), request)
-        self.scheduler.add(sequence)
-        self._executions[sequence] = execution
+        runner = self.runner
+        prompts = request.prompts(runner.tokenizer, runner.context)
+        sequences = [*runner.sequences(request, prompt) for prompt in prompts]
+        execution = Execution(request, sequences, runner.tokenizer)
+        self.scheduler.add(*sequences, priority=request.priority)
+        self._executions |= dict.fromkeys(sequences, execution)
         self.idle.clear()
         self._work.set()
         return execution
 
     def end(self, execution: Execution, reason: Finish = "abort") -> None:
-        """Take an execution out of the engine, if it is still there."""
-        if self._executions.pop(execution.sequence, None):
-            self.scheduler.finish(execution.sequence, reason)
-            if not self._executions:
-                self.idle.set()
+        """Take out of the engine whatever is left of an execution."""
+        for sequence in execution.sequences:
+            self._finish(sequence, reason)
 
     def halt(self, fault: str) -> None:
         """Fail every request, and refuse new ones from now on."""
         self.fault = fault
-        for execution in list(self._executions.values()):
+        for execution in set(self._executions.values()):
             self._fail(execution, fault)
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._step())
+            tasks.create_task(self._flush())
+
+    async def _step(self) -> None:
         while True:
             await self._work.wait()
             self._work.clear()
@@ -101,13 +112,31 @@ class Engine:
                 log.exception("a step failed")
                 self.halt(f"The engine has failed: {type(error).__name__}.")
 
+    async def _flush(self) -> None:
+        while True:
+            await self._output.wait()
+            self._output.clear()
+            while self._unflushed:
+                self._unflushed.pop().flush()
+            await asyncio.sleep(FLUSH_INTERVAL)
+
     def _deliver(self, advanced: list[Sequence]) -> None:
         for sequence in advanced:
-            execution = self._executions[sequence]
+            execution = self._executions.get(sequence)
+            if execution is None:  # another of its sequences has just failed
+                continue
             if sequence.finish == "error":
                 self._fail(execution, "The model's output for this request was not finite.")
-            elif finish := execution.advance():
-                self.end(execution, finish)
+            elif finish := execution.advance(sequence):
+                self._finish(sequence, finish)
+            self._unflushed.add(execution)
+        self._output.set()
+
+    def _finish(self, sequence: Sequence, reason: Finish) -> None:
+        if self._executions.pop(sequence, None):
+            self.scheduler.finish(sequence, reason)
+            if not self._executions:
+                self.idle.set()
 
     def _fail(self, execution: Execution, error: str) -> None:
         execution.fail(error)

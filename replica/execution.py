@@ -1,52 +1,94 @@
 """A request's output as text, on its way from the step loop to the one handler that reads it."""
 
 import asyncio
-from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from replica.request import Request
 from replica.sequence import Finish, Sequence
-from replica.text import StopStrings
+from replica.text import StopStrings, Tokenizer
 
 
-class Delta(NamedTuple):
+class Delta(Struct, gc=False):
+    """What one step added to one choice."""
+
+    index: int
     text: str
     output_tokens: int  # so far
-    finish: Finish | None
+    finish: Finish | None = None
+    stop_string: str | None = None
+
+
+class Choice:
+    """Turns one sequence's tokens into deltas."""
+
+    def __init__(
+        self, index: int, sequence: Sequence, tokenizer: Tokenizer, stops: list[str]
+    ) -> None:
+        self._index = index
+        self._sequence = sequence
+        self._decode = tokenizer.decoder(sequence.tokens)
+        self._decoded = sequence.prompt_tokens
+        self._stops = StopStrings(stops) if stops else None
+
+    def advance(self) -> Delta:
+        sequence, stop = self._sequence, None
+        text, finish = self._decode(sequence.tokens[self._decoded :]), sequence.finish
+        self._decoded = len(sequence.tokens)
+        if self._stops:
+            text = self._stops.feed(text, last=bool(finish))
+            if stop := self._stops.found:
+                finish = "stop"
+        return Delta(self._index, text, sequence.output_tokens, finish, stop)
 
 
 class Execution:
-    def __init__(self, sequence: Sequence, decode: Callable[[int], str], request: Request) -> None:
-        self.sequence = sequence
+    """A request in the engine: `n` sequences for each of its prompts, in the order of choices."""
+
+    def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer) -> None:
+        self.sequences = sequences
         self.error = ""
-        self._decode = decode
-        self._stops = StopStrings(request.stops)
+        self._unfinished = {
+            sequence: Choice(index, sequence, tokenizer, request.stops)
+            for index, sequence in enumerate(sequences)
+        }
         self._streamed = bool(request.stream)
+        self._started = False
         self._deltas: list[Delta] = []
         self._readable = asyncio.Event()
 
+    @property
+    def done(self) -> bool:
+        return not self._unfinished
+
     async def read(self) -> list[Delta]:
-        """What is new, a delta per token. An unstreamed execution is readable once, at its end."""
+        """What is new. An unstreamed execution is readable once, at its end."""
         await self._readable.wait()
         self._readable.clear()
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def advance(self) -> Finish | None:
-        """Pass on the sequence's newest token. Returns the reason to end, if there is one."""
-        finish = self.sequence.finish
-        text = self._stops.feed(self._decode(self.sequence.tokens[-1]), last=bool(finish))
-        if self._stops.stopped:
-            finish = "stop"
-        if text or finish:
-            self._put(text, finish)
-        return finish
+    def advance(self, sequence: Sequence) -> Finish | None:
+        """Take a sequence's newest tokens. Returns its reason to end, if there is one.
+
+        The reader is woken for the first tokens and for the last. Others wait for `flush`.
+        """
+        delta = self._unfinished[sequence].advance()
+        self._deltas.append(delta)
+        if not self._started:
+            self._started = True
+            self.flush()
+        if delta.finish:
+            del self._unfinished[sequence]
+            if self.done:
+                self._readable.set()
+        return delta.finish
+
+    def flush(self) -> None:
+        if self._streamed and self._deltas:
+            self._readable.set()
 
     def fail(self, error: str) -> None:
         self.error = error
-        self._put("", "error")
-
-    def _put(self, text: str, finish: Finish | None) -> None:
-        self._deltas.append(Delta(text, self.sequence.output_tokens, finish))
-        if self._streamed or finish:
-            self._readable.set()
+        self._unfinished.clear()
+        self._readable.set()

@@ -23,6 +23,7 @@ class Reply:
 
     def __init__(self, request: Request, execution: Execution, model: str) -> None:
         self._execution = execution
+        self._samples = request.samples
         self._chat = isinstance(request, ChatRequest)
         options = request.stream_options or StreamOptions()
         self._final_usage = options.include_usage
@@ -34,45 +35,75 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
+        self._introduced = not self._chat  # whether the chunks with the role have been sent
+        self._output_tokens = 0  # of the choices that have finished
+        # Nearly every event is one of these with its text filled in, which is cheaper than encoding
+        # the whole chunk. The text comes after the model's name, which may hold the same marker.
+        self._templates = [
+            self._chunk(Delta(index, "\0", 0)).rpartition(encode("\0"))[::2]
+            for index in range(len(execution.sequences) if request.stream else 0)
+        ]
 
     def whole(self, deltas: list[Delta]) -> bytes:
-        text, last = "".join(delta.text for delta in deltas), deltas[-1]
-        message = {"role": "assistant", "content": text}
-        choice = _choice({"message": message} if self._chat else {"text": text}, last)
-        return encode({**self._head, "choices": [choice], "usage": self._usage(last)})
+        by_choice: list[list[Delta]] = [[] for _ in self._execution.sequences]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
+        choices = []
+        for own in by_choice:
+            text = "".join([delta.text for delta in own])
+            message = {"role": "assistant", "content": text}
+            choices.append(_choice({"message": message} if self._chat else {"text": text}, own[-1]))
+            self._output_tokens += own[-1].output_tokens
+        return encode({**self._head, "choices": choices, "usage": self._total_usage()})
 
-    def preamble(self) -> bytes:
-        if not self._chat:
-            return b""
-        return self._chunk({"delta": {"role": "assistant", "content": ""}}, Delta("", 0, None))
+    def events(self, deltas: list[Delta]) -> bytes:
+        """An event for each delta. A chat's roles come with its first token, and not before."""
+        events = []
+        if deltas and not self._introduced:
+            self._introduced = True
+            events += [
+                self._chunk(Delta(index, "", 0), role="assistant") for index in range(self._samples)
+            ]
+        for delta in deltas:
+            if delta.finish:
+                self._output_tokens += delta.output_tokens
+            if delta.finish or self._running_usage:
+                events.append(self._chunk(delta))
+            else:
+                before, after = self._templates[delta.index]
+                events += before, encode(delta.text), after
+        return b"".join(events)
 
-    def events(self, delta: Delta) -> bytes:
-        if delta.finish == "error":
+    def ending(self) -> bytes:
+        if self._execution.error:
             return _event(error_body(self._execution.error, 500)) + _DONE
-        content = {"delta": {"content": delta.text}} if self._chat else {"text": delta.text}
-        events = self._chunk(content, delta)
-        if delta.finish and self._final_usage:
-            events += _event(encode({**self._head, "choices": [], "usage": self._usage(delta)}))
-        return events + _DONE if delta.finish else events
+        if not self._final_usage:
+            return _DONE
+        return _event(encode({**self._head, "choices": [], "usage": self._total_usage()})) + _DONE
 
-    def _chunk(self, content: dict[str, Any], delta: Delta) -> bytes:
+    def _chunk(self, delta: Delta, **role: str) -> bytes:
+        content = {"delta": role | {"content": delta.text}} if self._chat else {"text": delta.text}
         chunk = {**self._head, "choices": [_choice(content, delta)]}
         if self._running_usage:
-            chunk["usage"] = self._usage(delta)
+            sequence = self._execution.sequences[delta.index]
+            chunk["usage"] = _usage(sequence.prompt_tokens, delta.output_tokens)
         return _event(encode(chunk))
 
-    def _usage(self, delta: Delta) -> dict[str, Any]:
-        sequence = self._execution.sequence
-        return {
-            "prompt_tokens": sequence.prompt_tokens,
-            "completion_tokens": delta.output_tokens,
-            "total_tokens": sequence.prompt_tokens + delta.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": sequence.cached_tokens or 0},
-        }
+    def _total_usage(self) -> dict[str, Any]:
+        """Each prompt counts once, however many choices it has."""
+        firsts = self._execution.sequences[:: self._samples]
+        usage = _usage(sum(sequence.prompt_tokens for sequence in firsts), self._output_tokens)
+        cached = sum(sequence.cached_tokens or 0 for sequence in firsts)
+        return usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def _usage(prompt: int, output: int) -> dict[str, Any]:
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
 
 
 def _choice(content: dict[str, Any], delta: Delta) -> dict[str, Any]:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": delta.finish}
+    choice = {"index": delta.index, **content, "logprobs": None, "finish_reason": delta.finish}
+    return choice | {"stop_reason": delta.stop_string} if delta.finish else choice
 
 
 def _event(data: bytes) -> bytes:

@@ -1,13 +1,16 @@
 """OpenAI's chat and completion requests, with vLLM's extensions. Unknown fields are ignored."""
 
 from array import array
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 from replica.errors import RequestError
 from replica.text import Ending, Tokenizer, Turn
+
+MAX_SEQUENCES = 1024  # in one request: `n` times its prompts
 
 _Positive = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matched on every token, so bounded
@@ -16,6 +19,12 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matched on every 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class Prompt(NamedTuple):
+    turns: list[Turn]
+    tokens: array[int]
+    max_tokens: int  # these fit the context, together with `tokens`
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -30,7 +39,8 @@ class Request(msgspec.Struct, kw_only=True):
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
     ignore_eos: bool = False
-    n: Literal[1] | None = None
+    n: _Positive | None = None
+    priority: int = 0
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
@@ -42,38 +52,48 @@ class Request(msgspec.Struct, kw_only=True):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
-    def turns(self) -> list[Turn]:
-        """The prompt as a conversation. A completion's is one turn."""
-        raise NotImplementedError
+    @property
+    def samples(self) -> int:
+        return self.n or 1
 
-    def tokenise(self, tokenizer: Tokenizer, context: int) -> tuple[array[int], int]:
-        """The prompt's tokens and the most that may follow them, which fit the context together."""
-        characters = sum(len(turn.content) or 1 for turn in self.turns())
+    def prompts(self, tokenizer: Tokenizer, context: int) -> list[Prompt]:
+        conversations = self._conversations()
+        if len(conversations) * self.samples > MAX_SEQUENCES:
+            raise RequestError(f"`n` times the number of prompts may be at most {MAX_SEQUENCES}.")
+        return [self._prompt(turns, tokenizer, context) for turns in conversations]
+
+    def _prompt(self, turns: list[Turn], tokenizer: Tokenizer, context: int) -> Prompt:
+        characters = sum(len(turn.content) or 1 for turn in turns)
         if characters > context * tokenizer.longest_token:
             raise _too_long(context, "the prompt alone is longer")
-        prompt = self._encode(tokenizer)
-        if not prompt:
+        tokens = array("I", self._encode(turns, tokenizer))
+        if not tokens:
             raise RequestError("The prompt is empty.")
-        room = context - len(prompt)
+        room = context - len(tokens)
         asked = self.max_completion_tokens or self.max_tokens
         if room < (asked or 1):
-            raise _too_long(context, f"{len(prompt)} in and {asked or 1} out were requested")
-        return prompt, asked or min(room, self.default_max_tokens or room)
+            raise _too_long(context, f"{len(tokens)} in and {asked or 1} out were requested")
+        return Prompt(turns, tokens, asked or min(room, self.default_max_tokens or room))
 
-    def _encode(self, tokenizer: Tokenizer) -> array[int]:
+    def _conversations(self) -> list[list[Turn]]:
+        """Each prompt as a conversation. A completion's is one turn."""
+        raise NotImplementedError
+
+    def _encode(self, turns: list[Turn], tokenizer: Tokenizer) -> Iterable[int]:
         raise NotImplementedError
 
 
 class CompletionRequest(Request):
     default_max_tokens: ClassVar[int | None] = 16
 
-    prompt: str
+    prompt: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_SEQUENCES)]
 
-    def turns(self) -> list[Turn]:
-        return [Turn("user", self.prompt)]
+    def _conversations(self) -> list[list[Turn]]:
+        texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        return [[Turn("user", text)] for text in texts]
 
-    def _encode(self, tokenizer: Tokenizer) -> array[int]:
-        return array("I", tokenizer.encode(self.prompt))
+    def _encode(self, turns: list[Turn], tokenizer: Tokenizer) -> Iterable[int]:
+        return tokenizer.encode(turns[0].content)
 
 
 class TextPart(msgspec.Struct):
@@ -108,11 +128,11 @@ class ChatRequest(Request):
             return "continue"
         return "reply" if self.add_generation_prompt else "closed"
 
-    def turns(self) -> list[Turn]:
-        return [Turn(message.role, message.text) for message in self.messages]
+    def _conversations(self) -> list[list[Turn]]:
+        return [[Turn(message.role, message.text) for message in self.messages]]
 
-    def _encode(self, tokenizer: Tokenizer) -> array[int]:
-        return array("I", tokenizer.encode_chat(self.turns(), self.ending))
+    def _encode(self, turns: list[Turn], tokenizer: Tokenizer) -> Iterable[int]:
+        return tokenizer.encode_chat(turns, self.ending)
 
 
 class TokenizeRequest(msgspec.Struct):

@@ -1,56 +1,56 @@
-"""The runner of `--model sim`: it sleeps for as long as the timing model says, and reads a script.
-
-Steps end on a schedule rather than after a sleep each, so a late wake-up is made up by the steps
-that follow and capacity does not depend on how busy the CPU is.
-"""
+"""The timing model's runner: it sleeps for as long as a step would take, and reads a script."""
 
 import asyncio
 import time
 
 from replica import script
-from replica.request import ChatRequest, Request
-from replica.sequence import Plan, Sampling, Sequence
+from replica.request import ChatRequest, Prompt, Request
+from replica.schedule import Schedule
+from replica.sequence import Plan, Sampling, Sequence, Tokens
 from replica.text import END, ByteTokenizer, Tokenizer
 from replica.timing import Timing
 
-MAX_CATCH_UP = 1.0  # seconds; a process stopped for longer must not resume as an instant engine
-
 
 class SimRunner:
-    def __init__(self, timing: Timing, context: int) -> None:
+    def __init__(self, timing: Timing, context: int, speedup: float = 1.0) -> None:
         self.tokenizer: Tokenizer = ByteTokenizer()
         self.context = context
+        self.schedule = Schedule()
         self.slowdown = 1.0
         self.stepping = asyncio.Event()
         self.stepping.set()
         self._timing = timing
-        self._due = 0.0
+        self._speedup = speedup
 
-    def sequence(self, request: Request) -> Sequence:
-        prompt, max_tokens = request.tokenise(self.tokenizer, self.context)
-        turns = request.turns()
+    def sequences(self, request: Request, prompt: Prompt) -> list[Sequence]:
+        turns = prompt.turns
         text = next((turn.content for turn in reversed(turns) if turn.role == "user"), "")
         if isinstance(request, ChatRequest) and request.ending == "continue":
             text += turns[-1].content if turns[-1].role != "user" else ""
         length = script.directed_length("\n".join(turn.content for turn in turns))
-        words, whole = script.remainder(text, None if request.ignore_eos else length, max_tokens)
+        words, whole = script.remainder(
+            text, None if request.ignore_eos else length, prompt.max_tokens
+        )
+        sampling = Sampling(script=words.encode() or (END,))
+        sequences = [
+            Sequence(prompt.tokens, len(sampling.script), sampling) for _ in range(request.samples)
+        ]
+        for sequence in sequences:
+            sequence.finish_at_limit = "stop" if whole else "length"
+            sequence.arrived = time.monotonic()
+        return sequences
 
-        tokens = words.encode() or (END,)
-        sequence = Sequence(prompt, len(tokens), Sampling(script=tokens))
-        sequence.finish_at_limit = "stop" if whole else "length"
-        sequence.arrived = time.monotonic()
-        return sequence
-
-    async def run(self, plan: Plan) -> list[int]:
+    async def run(self, plan: Plan) -> list[Tokens]:
+        duration = self._timing.duration(plan) * self.slowdown / self._speedup
         now = time.monotonic()
-        await asyncio.sleep(self.schedule(plan, now) - now)
+        await asyncio.sleep(self.schedule.begin(duration, plan[0].sequence.arrived, now) - now)
         if not self.stepping.is_set():
             await self.stepping.wait()
-            self._due = time.monotonic()
-        return [chunk.sequence.sampling.script[chunk.sequence.output_tokens] for chunk in plan]
-
-    def schedule(self, plan: Plan, now: float) -> float:
-        """When this step ends. It began when the last one was due, or when work next arrived."""
-        began = max(self._due, plan[0].sequence.arrived, now - MAX_CATCH_UP)
-        self._due = began + self._timing.duration(plan) * self.slowdown
-        return self._due
+            self.schedule.resume(time.monotonic())
+        self.schedule.end(time.monotonic())
+        outputs: list[Tokens] = []
+        for chunk in plan:
+            sequence = chunk.sequence
+            said = sequence.output_tokens
+            outputs.append(sequence.sampling.script[said : said + chunk.yields])
+        return outputs

@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol
 
+from replica.sequence import Tokens
+
 type Ending = Literal["reply", "continue", "closed"]
 """How a chat prompt ends: by opening a reply, inside its last message, or after it."""
 
@@ -22,12 +24,13 @@ class Tokenizer(Protocol):
 
     def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]: ...
 
-    def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
-        """A function from each token that follows `context` to the text that it completes."""
+    def decoder(self, context: Iterable[int]) -> Callable[[Tokens], str]:
+        """A function from the next tokens after `context` to the text that they complete."""
 
 
 SYSTEM, USER, ASSISTANT, END = range(256, 260)
 PRINTABLE = range(0x20, 0x7F)
+_TEXT = [chr(token) if token in PRINTABLE else "" for token in range(END + 1)]
 _ROLES = {"system": SYSTEM, "developer": SYSTEM, "assistant": ASSISTANT}
 
 
@@ -38,7 +41,8 @@ class ByteTokenizer:
     stop_tokens = frozenset({END})
 
     def encode(self, text: str, *, special: bool = True) -> Iterable[int]:
-        return iter(text.encode())
+        # Widens each byte to 32 bits in C, where `array` would take them one at a time.
+        return array("I", text.encode().decode("latin-1").encode("utf-32"))[1:]  # less the BOM
 
     def encode_chat(self, turns: list[Turn], ending: Ending) -> Iterable[int]:
         tokens = array("I")
@@ -52,26 +56,24 @@ class ByteTokenizer:
             tokens.pop()
         return tokens
 
-    def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
+    def decoder(self, context: Iterable[int]) -> Callable[[Tokens], str]:
         # The models that use this tokenizer say only printable ASCII, so there is no state.
-        return lambda token: chr(token) if token in PRINTABLE else ""
+        return lambda tokens: "".join([_TEXT[token] for token in tokens])
 
 
 class StopStrings:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
     def __init__(self, stops: list[str]) -> None:
-        self.stopped = False
+        self.found: str | None = None
         self._stops = stops
         self._held = ""
 
     def feed(self, text: str, *, last: bool) -> str:
-        if not self._stops:
-            return text
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, self.found = min(found)
+            return text[:at]
         safe = len(text) if last else self._first_possible_stop(text)
         self._held = text[safe:]
         return text[:safe]

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from replica.sequence import Plan
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Timing:
-    """The defaults are of the order of a mid-sized model on one data-centre GPU."""
-
-    step_ms: float = 8.0
-    decode_ms: float = 0.3  # for each decoding sequence
-    prefill_rate: float = 22_000.0  # tokens a second; 0 makes prefill free
+    step_ms: float
+    decode_ms: float  # for each decoding sequence
+    prefill_rate: float  # tokens a second; 0 makes prefill free
+    context_ns: float = 0.0  # for each token so far of the decoding sequences
 
     def duration(self, plan: Plan) -> float:
         """In seconds."""
-        decoding = sum(chunk.decodes for chunk in plan)
-        prefill = sum(chunk.end - chunk.start for chunk in plan) - decoding
-        prefill_seconds = prefill / self.prefill_rate if self.prefill_rate else 0.0
-        return (self.step_ms + self.decode_ms * decoding) / 1000 + prefill_seconds
+        contexts = [chunk.start + 1 for chunk in plan if chunk.decodes]
+        prefill = sum([chunk.end - chunk.start for chunk in plan if not chunk.decodes])
+        return (
+            (self.step_ms + self.decode_ms * len(contexts)) / 1e3
+            + self.context_ns * sum(contexts) / 1e9
+            + (prefill / self.prefill_rate if self.prefill_rate else 0.0)
+        )

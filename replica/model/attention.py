@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
+from msgspec.structs import astuple
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -81,7 +82,7 @@ class PagedAttention:
         for members in self._partition(plan):
             first_row = len(tokens)
             for index in members:
-                sequence, start, end, blocks, _, _ = plan[index]
+                sequence, start, end, blocks, _, _ = astuple(plan[index])
                 tokens += sequence.tokens[start:end]
                 positions += range(start, end)
                 slots += [blocks[at // size] * size + at % size for at in range(start, end)]

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -13,8 +14,8 @@ from replica.model import hub, tinygpt
 from replica.model.checkpoint import Checkpoint
 from replica.model.llama import Llama
 from replica.model.sampler import sample
-from replica.request import Request
-from replica.sequence import Plan, Sampling, Sequence
+from replica.request import Prompt, Request
+from replica.sequence import Plan, Sampling, Sequence, Tokens
 
 UNSAYABLE = -1e9  # added to a logit; finite, so that an infinity always means a fault
 QUICK = 0.002  # seconds; a shorter step is not worth the 0.1 ms of going to a thread and back
@@ -37,17 +38,19 @@ class TorchRunner:
         self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
         self._quick_size = 0  # in tokens: steps up to this size have been quick
 
-    def sequence(self, request: Request) -> Sequence:
-        prompt, max_tokens = request.tokenise(self.tokenizer, self.context)
+    def sequences(self, request: Request, prompt: Prompt) -> list[Sequence]:
         sampling = Sampling(
             temperature=1.0 if request.temperature is None else request.temperature,
             top_p=request.top_p or 1.0,
             seed=random.getrandbits(64) if request.seed is None else request.seed,
             stop_tokens=frozenset() if request.ignore_eos else self.tokenizer.stop_tokens,
         )
-        return Sequence(prompt, max_tokens, sampling)
+        return [
+            Sequence(prompt.tokens, prompt.max_tokens, replace(sampling, seed=seed))
+            for seed in range(sampling.seed, sampling.seed + request.samples)
+        ]
 
-    async def run(self, plan: Plan) -> list[int]:
+    async def run(self, plan: Plan) -> list[Tokens]:
         size, began = sum(chunk.end - chunk.start for chunk in plan), time.perf_counter()
         if size <= self._quick_size:
             tokens = self.step(plan)
@@ -59,10 +62,10 @@ class TorchRunner:
             self._quick_size = min(self._quick_size, size - 1)
         return tokens
 
-    def step(self, plan: Plan) -> list[int]:
+    def step(self, plan: Plan) -> list[Tokens]:
         with torch.inference_mode():
             logits = self.model.logits(plan).add_(self._mask)
-            return sample(logits, [chunk.sequence for chunk in plan])
+            return [[token] for token in sample(logits, [chunk.sequence for chunk in plan])]
 
 
 def load(

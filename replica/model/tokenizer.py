@@ -11,6 +11,7 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from replica.errors import RequestError
+from replica.sequence import Tokens
 from replica.text import Ending, Turn
 
 
@@ -43,16 +44,16 @@ class HubTokenizer:
             raise RequestError(f"The chat template refused these messages: {error}") from None
         return self.encode(text.partition(seam)[0], special=False)
 
-    def decoder(self, context: Iterable[int]) -> Callable[[int], str]:
+    def decoder(self, context: Iterable[int]) -> Callable[[Tokens], str]:
         stream = self._tokenizer.decode_stream(list(context), skip_special_tokens=True)
 
-        def decode(token: int) -> str:
+        def decode(tokens: Tokens) -> str:
             nonlocal stream
             try:
-                return stream.step(token) or ""
+                return stream.step(tokens) or ""
             except Exception:  # bytes that are not UTF-8 changed text that has already been sent
                 stream = self._tokenizer.decode_stream(skip_special_tokens=True)
-                return stream.step(token) or ""
+                return stream.step(tokens) or ""
 
         return decode
 

@@ -31,7 +31,7 @@ def assistant(text):
 
 
 def zeros(plan):
-    return [0] * len(plan)
+    return [[0] * chunk.yields for chunk in plan]
 
 
 def run_dry(scheduler, step=zeros):
@@ -91,10 +91,11 @@ class Client:
 
 
 @asynccontextmanager
-async def serving(runner=None, pool=None, max_seqs=256, shedding=None, **options):
+async def serving(runner=None, pool=None, max_seqs=256, shedding=None, scheduler=None, **options):
     """An engine on a real socket; by default the timing model with no delays."""
     runner = runner or SimRunner(Timing(0, 0, 0), context=4096)
-    engine = Engine(Scheduler(pool or BlockPool(1024), max_seqs), runner, shedding or Shedding())
+    scheduler = scheduler or Scheduler(pool or BlockPool(1024), max_seqs)
+    engine = Engine(scheduler, runner, shedding or Shedding())
     app = Api(engine, "test-model", **options).app()
     if isinstance(runner, SimRunner):
         Faults(engine, runner).install(app)

@@ -1,5 +1,6 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 from pytest import raises
 
 from replica.blocks import BlockPool
@@ -53,7 +54,7 @@ def test_work_on_a_sequence_aborted_in_mid_step_is_counted():
     sequence = added(scheduler, range(500))
     plan = scheduler.plan()
     scheduler.finish(sequence)
-    assert scheduler.commit(plan, [0]) == []
+    assert scheduler.commit(plan, [[]]) == []
     assert (scheduler.counters.prompt_tokens, scheduler.pool.usage) == (64, 0)
 
 
@@ -107,7 +108,7 @@ def test_a_failed_sequence_leaves_nothing_in_the_cache():
     scheduler = Scheduler(BlockPool(100, 10), max_step_tokens=30)
     sequence = added(scheduler, range(100))
     step(scheduler)
-    scheduler.commit(scheduler.plan(), [FAILED])
+    scheduler.commit(scheduler.plan(), [[FAILED]])
     assert sequence.finish == "error"
     assert cached_after(scheduler, range(100)) == 0
 
@@ -150,13 +151,13 @@ def test_every_sequence_reads_its_own_kv_whatever_happens_around_it(
             if at == steps and not sequence.finish:
                 scheduler.finish(sequence)
         steps += 1
-        for sequence, start, end, blocks, _, _ in plan:
+        for sequence, start, end, blocks, _, _ in map(astuple, plan):
             for at in range(end):
                 slot = blocks[at // block_size], at % block_size
                 if at >= start:
                     memory[slot] = sequence.tokens[: at + 1]
                 assert memory[slot] == sequence.tokens[: at + 1]
-        return [following(chunk.sequence.tokens[: chunk.end]) for chunk in plan]
+        return [[following(chunk.sequence.tokens[: chunk.end])] for chunk in plan]
 
     run_dry(scheduler, run)
     assert (pool.usage, len(scheduler.running), len(scheduler.waiting)) == (0, 0, 0)

@@ -2,14 +2,8 @@ import asyncio
 
 import aiohttp
 import pytest
-from pytest import approx
 
-from replica.blocks import BlockPool
-from replica.scheduler import Scheduler
 from replica.script import directive, reply
-from replica.sequence import Sequence
-from replica.sim import SimRunner
-from replica.timing import Timing
 from tests.replica.support import (
     CHAT,
     COMPLETIONS,
@@ -18,37 +12,9 @@ from tests.replica.support import (
     events,
     until,
     user,
-    zeros,
 )
 
 PROMPT = f"Tell me {directive(30)} about tides."
-
-
-def one_step(arrived=0.0):
-    scheduler = Scheduler(BlockPool(1))
-    scheduler.add(sequence := Sequence([1], 1))
-    sequence.arrived = arrived
-    return scheduler.plan()
-
-
-def test_a_call_takes_what_the_timing_model_says():
-    scheduler, now = Scheduler(BlockPool(200)), 0.0
-    scheduler.add(Sequence(range(2000), 24))
-    while plan := scheduler.plan():
-        now += Timing().duration(plan)
-        scheduler.commit(plan, zeros(plan))
-    assert now == approx(4 * 0.008 + 2000 / 22_000 + 23 * 0.0083)
-
-
-def test_late_wake_ups_are_made_up_but_idle_time_and_long_stops_are_not():
-    runner = SimRunner(Timing(10, 0, 0), context=16)
-    plan = one_step(arrived=100)
-    assert runner.schedule(plan, now=100) == approx(100.01)
-    assert runner.schedule(plan, now=100.017) == approx(100.02)
-    assert runner.schedule(one_step(arrived=100.5), now=100.5) == approx(100.51)
-    assert runner.schedule(plan, now=200) == approx(199.01)
-    runner.slowdown = 10
-    assert runner.schedule(plan, now=200) == approx(199.11)
 
 
 @pytest.mark.parametrize("cut", [0, 1, 17, 30])

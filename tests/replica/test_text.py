@@ -14,7 +14,7 @@ def test_text_ends_before_the_first_stop_string_however_it_is_split(pieces, stop
         fed += piece
         passed += matcher.feed(piece, last=number == len(pieces))
         found = [fed.index(stop) for stop in stops if stop in fed]
-        assert matcher.stopped == bool(found)
+        assert bool(matcher.found) == bool(found)
         if found:
             fed = fed[: min(found)]
             break

@@ -13,9 +13,9 @@ from gateway.policy.reasons import Refusal
 from gateway.policy.scheduler import Scheduler
 from gateway.policy.ticket import Landing, Patience, Ticket
 from replica.blocks import BlockPool
+from replica.presets import SIM
 from replica.scheduler import Scheduler as EngineScheduler
 from replica.sequence import Sequence
-from replica.timing import Timing
 
 NETWORK = 0.001
 GRACE = 10.0
@@ -91,10 +91,10 @@ class Engine:
         self._stepping = bool(plan)
         self.most_waiting = max(self.most_waiting, len(self.core.waiting))
         if plan:
-            self.world.after(Timing().duration(plan) * self.slow, self._commit, plan)
+            self.world.after(SIM.timing.duration(plan) * self.slow, self._commit, plan)
 
     def _commit(self, plan):
-        for sequence in self.core.commit(plan, [0] * len(plan)):
+        for sequence in self.core.commit(plan, [[0]] * len(plan)):
             listener = (self.listeners.pop if sequence.finish else self.listeners.get)(sequence)
             self.world.after(NETWORK, listener, bool(sequence.finish))
         self._step()
