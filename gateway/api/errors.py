@@ -31,6 +31,8 @@ MEANINGS: dict[Reason, tuple[int, str]] = {
     Reason.MAX_WAIT: (503, "The call did not start within the time an attempt may wait"),
     Reason.NO_REPLICA: (503, "No replica is usable"),
     Reason.UPLOADS_FULL: (503, "Too many request bodies are arriving at once"),
+    Reason.MEMORY_FULL: (503, "The gateway's memory for requests and replies is used up"),
+    Reason.CONNECTIONS_FULL: (503, "The gateway has too many connections open"),
     Reason.SHUTTING_DOWN: (503, "This gateway is shutting down"),
     Reason.GATEWAY_LOST: (503, "The gateway that was running this call cannot be reached"),
     Reason.SLOW_READER: (503, "The reply was not read fast enough"),

@@ -33,6 +33,8 @@ class Reason(StrEnum):
     MAX_WAIT = auto()
     NO_REPLICA = auto()
     UPLOADS_FULL = auto()
+    MEMORY_FULL = auto()
+    CONNECTIONS_FULL = auto()
     SHUTTING_DOWN = auto()
     # An accepted call went wrong.
     CLIENT_TIMEOUT = auto()

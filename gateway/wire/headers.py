@@ -5,20 +5,24 @@ type Fields = dict[str, str]
 type Headers = list[tuple[str, str]]
 """Headers to send."""
 
-CREDENTIALS = ("authorization", "x-api-key")
+CREDENTIALS = ("authorization", "x-api-key", "api-key")
 _HOP_BY_HOP = {
     *("connection", "proxy-connection", "keep-alive", "te", "trailer", "transfer-encoding"),
     *("upgrade", "proxy-authenticate", "proxy-authorization", "content-length", "x-request-id"),
+    "request-id",
 }
 _KEPT_FROM_REPLICAS = _HOP_BY_HOP | {
     *CREDENTIALS,
-    *("api-key", "cookie", "host", "expect", "content-encoding", "accept-encoding"),
+    *("origin", "cookie", "host", "expect", "content-encoding", "accept-encoding"),
     "idempotency-key",
     "x-conversation-id",  # with it, llama.cpp keeps generating after a disconnect
     "x-data-parallel-rank",
     "endpoint-load-metrics-format",
 }
-_CONTROL_PREFIXES = ("x-vllm-", "x-sglang-", "x-smg-", "x-tidegate-")
+_CONTROL_PREFIXES = (
+    *("x-vllm-", "x-sgl-", "x-sglang-", "x-sglext-", "x-smg-", "x-override-", "x-tidegate-"),
+    *("x-dynamo-", "x-prefiller-", "x-gateway-"),  # of the routers that may stand before an engine
+)
 _KEPT_FROM_CLIENTS = _HOP_BY_HOP | {"date", "server", "set-cookie", "idempotent-replayed"}
 
 
