@@ -4,6 +4,7 @@ import asyncio
 import random
 import ssl
 from collections import deque
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from time import monotonic
 
@@ -22,7 +23,7 @@ from gateway.policy.scheduler import Scheduler
 from gateway.state.interface import State
 from gateway.state.memory import MemoryState
 from gateway.telemetry import families as m
-from gateway.telemetry.access_log import AccessLog
+from gateway.telemetry.log_stream import STDOUT
 from gateway.telemetry.tally import Tally
 from gateway.upstream.fleet import Fleet
 lazy from gateway.state.redis import RedisState  # a tenth of a second that most start-ups can skip
@@ -40,7 +41,6 @@ class Core:
         self.scheduler = scheduler = Scheduler(policy, random.Random())
         self.state = state = _state(policy, scheduler, workers)
         self.tally = tally = Tally(scheduler)
-        self.access_log = AccessLog()
         self.dispatcher = dispatcher = Dispatcher(scheduler, state, tally)
         self.fleet = Fleet(scheduler, state, dispatcher.pump)
         self.gossip = gossip = Gossip(dispatcher, state)
@@ -75,10 +75,9 @@ class Core:
         await self.state.start()
         await self.fleet.start()
 
-    async def run(self) -> None:
-        await asyncio.gather(
-            self.fleet.run(), self.gossip.run(), self.access_log.run(), self._upkeep()
-        )
+    def jobs(self) -> dict[str, Callable[[], Awaitable[None]]]:
+        """What must run in the background, by name."""
+        return {"fleet": self.fleet.run, "gossip": self.gossip.run, "upkeep": self._upkeep}
 
     def busy(self) -> bool:
         """Whether anything that was accepted could still be delivered."""
@@ -95,7 +94,7 @@ class Core:
     async def close(self) -> None:
         await self.fleet.close()
         await self.state.close()
-        await self.access_log.flush()
+        await asyncio.to_thread(STDOUT.flush)
 
     async def _upkeep(self) -> None:
         while True:

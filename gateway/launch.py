@@ -4,18 +4,24 @@ import contextlib
 import gc
 import logging
 import resource
+from collections.abc import Callable
 from pathlib import Path
 
 import uvloop
 
 from gateway.config.schema import Policy
+from gateway.last_good import LastGood
 from gateway.server import Server, Sockets, bind
+from gateway.telemetry.log_stream import STDERR, StderrHandler, hold_closed_streams
 from gateway.workers import Siblings, supervise
 
 
 def launch(policy: Policy, path: Path | None, workers: int) -> bool:
     """Serve until told to stop. False if a worker could not start."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    hold_closed_streams()
+    line = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=logging.INFO, format=line, handlers=[StderrHandler()])
+    logging.captureWarnings(True)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # every stream takes two descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20), most))
@@ -23,15 +29,25 @@ def launch(policy: Policy, path: Path | None, workers: int) -> bool:
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
     sockets = bind(policy, workers)
-
-    async def serve(listeners: Sockets, siblings: Siblings | None) -> None:
-        await Server(policy, path, siblings).serve(listeners)
-
     if workers == 1:
-        uvloop.run(serve(sockets[0], None))
+        _serve(sockets[0], lambda: Server(policy, path))
         return True
+    shared = LastGood(policy)
 
     def work(siblings: Siblings) -> None:
-        uvloop.run(serve(sockets[siblings.number], siblings))
+        _serve(sockets[siblings.number], lambda: Server(shared.load(), path, siblings, shared))
 
-    return supervise(sockets, work)
+    try:
+        return supervise(sockets, work)
+    finally:
+        STDERR.flush()
+
+
+def _serve(sockets: Sockets, new_server: Callable[[], Server]) -> None:
+    async def main() -> None:
+        await new_server().serve(sockets)
+
+    try:
+        uvloop.run(main())
+    finally:
+        STDERR.flush()

@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -19,7 +20,9 @@ from gateway.config.addresses import split_listen
 from gateway.config.schema import Policy, Tls
 from gateway.core import Core
 from gateway.http.server import BACKLOG, KEEP_ALIVE, serving
+from gateway.last_good import LastGood
 from gateway.reload import Reloader
+from gateway.tasks import supervise
 from gateway.telemetry.observer import Observer
 from gateway.workers import Siblings
 
@@ -62,12 +65,18 @@ def _give_up_on_deaf_peers(listener: socket.socket) -> None:
 
 
 class Server:
-    def __init__(self, policy: Policy, path: Path | None, siblings: Siblings | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        path: Path | None,
+        siblings: Siblings | None = None,
+        last_good: LastGood | None = None,
+    ) -> None:
         self.core = Core(policy, siblings.workers if siblings else 1)
         self.proxy = Proxy(self.core)
         self.observer = Observer(self.core, siblings.ask if siblings else None)
         self.proxy.sinks += self.observer.sinks
-        self.reloader = Reloader(path, self.core, self.configure) if path else None
+        self.reloader = Reloader(path, self.core, self.configure, last_good) if path else None
         self._siblings = siblings
         self._tls = (_context(policy.tls), _context(policy.admin.tls))
         self._hurry = False
@@ -100,6 +109,8 @@ class Server:
     async def running(self, sockets: Sockets) -> AsyncIterator[None]:
         core, (client_tls, admin_tls) = self.core, self._tls
         await core.start()
+        if self.reloader:
+            await self.reloader.catch_up()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.observer.close)
             stack.push_async_callback(core.close)
@@ -113,12 +124,12 @@ class Server:
                 *map(_url, sockets, self._tls, strict=False),
             )
             async with asyncio.TaskGroup() as group:
-                jobs = [core.run(), self.observer.run()]
+                jobs = core.jobs() | {"history": self.observer.run}
                 if self.reloader:
-                    jobs.append(self.reloader.run())
+                    jobs["reload"] = self.reloader.run
                 if self._siblings:
-                    jobs.append(self._siblings.answer(self.observer.report))
-                tasks = [group.create_task(job) for job in jobs]
+                    jobs["worker metrics"] = partial(self._siblings.answer, self.observer.report)
+                tasks = [group.create_task(supervise(name, job)) for name, job in jobs.items()]
                 yield
                 await self._drain()
                 for task in tasks:

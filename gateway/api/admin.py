@@ -15,6 +15,7 @@ from gateway.config.addresses import replica_url
 from gateway.core import Core
 from gateway.http.server import KEEP_ALIVE, LAST_WORDS
 from gateway.telemetry.observer import Observer
+from gateway.wire import untrusted
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
 # Not left to the host's table of types: a browser runs no module that has the wrong one.
@@ -28,6 +29,9 @@ _TYPES = {
 
 class _Drain(msgspec.Struct):
     replica: str
+
+
+_decode_drain = msgspec.json.Decoder(_Drain).decode
 
 
 class Admin:
@@ -80,7 +84,7 @@ class Admin:
         """Says how many calls the replica still has, over all gateways. Ask again until none."""
         core = self._core
         try:
-            url = replica_url(msgspec.json.decode(await request.read(), type=_Drain).replica)
+            url = replica_url(untrusted.decode(await request.read(), _decode_drain).replica)
         except ValueError as error:
             return web.json_response({"error": f"replica: {error}"}, status=400)
         on = request.match_info["action"] == "drain"

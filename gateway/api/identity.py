@@ -23,10 +23,11 @@ _SHAPE_OUTPUT = (
 def authenticate(headers: Fields, policy: Policy) -> tuple[str, str]:
     """The caller's tenant, and the hash of its credential."""
     authorization, api_key = headers.get("authorization", ""), headers.get("x-api-key", "")
-    if not policy.tenants:
-        return ANONYMOUS, hash_key(f"{authorization}\n{api_key}")
+    azure_key = headers.get("api-key", "")
+    if not policy.tenants:  # stored results are found by this hash, so its old form must hold
+        return ANONYMOUS, hash_key(f"{authorization}\n{api_key}{azure_key and '\n'}{azure_key}")
     scheme, _, bearer = authorization.partition(" ")
-    for key in (bearer.strip() if scheme.lower() == "bearer" else "", api_key):
+    for key in (bearer.strip() if scheme.lower() == "bearer" else "", api_key, azure_key):
         if key and (tenant := policy.tenant_by_key.get(credential := hash_key(key))):
             return tenant, credential
     raise Refused.because(Reason.UNAUTHORIZED)

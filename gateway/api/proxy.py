@@ -17,6 +17,7 @@ from gateway.core import Core
 from gateway.http.message import Request
 from gateway.http.writer import Writer
 from gateway.policy.reasons import Reason, Refusal, Refused
+from gateway.telemetry import access_log
 from gateway.telemetry import families as m
 from gateway.telemetry.access_log import Record
 from gateway.wire.endpoints import ENDPOINTS, Api
@@ -41,7 +42,11 @@ class Proxy:
         core, request_id = self._core, request.headers.get("x-request-id")
         if not (request_id and _REQUEST_ID.fullmatch(request_id)):
             request_id = f"req-{core.state.name}-{next(self._numbers)}"
-        writer.headers = [("x-request-id", request_id), *cors.headers(request, core.policy.cors)]
+        writer.headers = [
+            ("x-request-id", request_id),
+            ("request-id", request_id),  # where Anthropic's SDK looks
+            *cors.headers(request, core.policy.cors),
+        ]
         if core.stopping:
             writer.keep_alive = False
         if reply := local.unauthenticated(request, core):
@@ -64,6 +69,7 @@ class Proxy:
             account = core.scheduler.accounts[record.tenant]
             attempt = await self._intake.read(request, writer, account, credential)
             record.path, record.pool = path, attempt.pool
+            record.model = attempt.summary.model and attempt.summary.model[:256]
             record.priority, record.retry = attempt.priority.label, attempt.caller.retries or None
             line = await core.switchboard.connect(attempt)
             del attempt  # a follower's copy of the body need not live as long as its stream
@@ -111,7 +117,7 @@ class Proxy:
         if (parent := request.headers.get("traceparent")) and _TRACEPARENT.fullmatch(parent):
             record.traceparent = parent
         if core.policy.access_log:
-            core.access_log.add(record)
+            access_log.write(record)
         for sink in self.sinks:
             sink(record)
 

@@ -9,7 +9,7 @@ from yarl import URL
 
 from gateway.config.addresses import Listen, ReplicaUrl, is_loopback, split_listen
 from gateway.config.document import MisplacedError, Section
-from gateway.config.tenants import Count, Positive, Secret, Tenant, TenantSettings
+from gateway.config.tenants import AnyCase, Count, Positive, Secret, Tenant, TenantSettings
 from gateway.config.units import Duration, Size
 
 ANONYMOUS = "anonymous"
@@ -164,8 +164,8 @@ class Tracing(Section):
     """An OTLP/HTTP collector, such as `http://127.0.0.1:4318`."""
     sample: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The share of attempts without a `traceparent` that is traced. A caller's choice is kept."""
-    service: str = "tidegate"
-    """The spans' `service.name`."""
+    service: str | None = None
+    """The spans' `service.name`. Unset, it is `OTEL_SERVICE_NAME`, or else `tidegate`."""
 
 
 class Policy(Section):
@@ -173,7 +173,7 @@ class Policy(Section):
     """Where clients connect."""
     tls: Tls | None = None
     """Serve HTTPS."""
-    mode: Literal["enforce", "observe"] = "enforce"
+    mode: Annotated[Literal["enforce", "observe"], AnyCase] = "enforce"
     """`observe` forwards everything at once, and counts what would have been done."""
     anonymous: bool = False
     """Allow a policy with no tenants to listen off loopback."""

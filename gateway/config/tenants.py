@@ -4,13 +4,14 @@ import hashlib
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, SecretStr, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator
 
 from gateway.config.document import Section
 from gateway.config.units import Duration
 from gateway.wire.endpoints import ENDPOINTS
 
-PriorityName = Literal["high", "normal", "low"]
+AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+PriorityName = Annotated[Literal["high", "normal", "low"], AnyCase]
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[Duration, Field(gt=0)]
 
@@ -84,7 +85,7 @@ class TenantSettings(Section):
     """The share of a pool, and of the queue, that it keeps whenever it has work."""
     slo: Objective = Objective()
     """What counts as on time."""
-    late: Literal["drop", "deliver"] | None = None
+    late: Annotated[Literal["drop", "deliver"], AnyCase] | None = None
     """What becomes of a call that cannot be on time: `drop` with `slo.ttft`, else `deliver`."""
     max_wait: Positive = 50.0
     """The longest an attempt waits in the queue: under a load balancer's usual 60 s."""

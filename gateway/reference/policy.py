@@ -80,6 +80,9 @@ def _as_written(node: Node) -> Node:
     options: list[Node] = []
     for option in node.get("anyOf", [{k: v for k, v in node.items() if k not in notes}]):
         options += _UNITS.get(option.get("format", ""), [option])
+        if words := option.get("enum"):
+            any_case = ("".join(f"[{c}{c.upper()}]" for c in word) for word in words)
+            options.append({"type": "string", "pattern": f"^({'|'.join(any_case)})$"})
     if any("$ref" not in o and o.get("type") not in ("object", "array", "null") for o in options):
         options.append(_VARIABLE)
     if {"const": "off", "type": "string"} in options:

@@ -1,14 +1,12 @@
 """One record per attempt. It never holds a key, a prompt or a reply."""
 
-import asyncio
-import contextlib
-import sys
 from datetime import datetime
 
 import msgspec
 
-FLUSH_EVERY = 0.1
-MAX_PENDING = 16 * 2**20  # bytes; beyond it lines are dropped, since logging must not stall calls
+from gateway.telemetry.log_stream import STDOUT
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
@@ -22,6 +20,8 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     """Whose key it had."""
     priority: str | None = None
     """After any lowering by its endpoint or its caller."""
+    model: str | None = None
+    """As the request named it, up to 256 characters."""
     pool: str | None = None
     """Of its call, which may be a fallback."""
     call_id: str | None = None
@@ -57,37 +57,6 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     """The caller's header."""
 
 
-class AccessLog:
-    """Writes records to standard output as JSON lines, from a thread."""
-
-    def __init__(self) -> None:
-        self.dropped = 0
-        self._encode = msgspec.json.Encoder().encode
-        self._pending = bytearray()
-
-    def add(self, record: Record) -> None:
-        if len(self._pending) < MAX_PENDING:
-            self._pending += self._encode(record) + b"\n"
-        else:
-            self.dropped += 1
-
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(FLUSH_EVERY)
-            await self.flush()
-
-    async def flush(self) -> None:
-        if self._pending:
-            lines, self._pending = self._pending, bytearray()
-            await asyncio.to_thread(_write, lines)
-
-
-def _write(lines: bytearray) -> None:
-    """In pieces that a pipe takes whole, so that workers' lines do not run into each other."""
-    start = 0
-    with contextlib.suppress(OSError):
-        while start < len(lines):
-            end = lines.rfind(b"\n", start, start + 4096) + 1 or lines.index(b"\n", start) + 1
-            sys.stdout.buffer.write(lines[start:end])
-            sys.stdout.buffer.flush()
-            start = end
+def write(record: Record) -> None:
+    """As a JSON line, to standard output."""
+    STDOUT.add(_encode(record) + b"\n")

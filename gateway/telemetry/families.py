@@ -76,7 +76,9 @@ OBSERVED = _counter(
 RELOADS = _counter("reloads", "result", "Reloads of the policy: ok or failed.", additive=False)
 REDIS_COMMANDS = _counter("redis_commands", "", "Commands sent to Redis.")
 LOG_DROPPED = _counter(
-    "log_lines_dropped", "", "Log lines lost because standard output was blocked."
+    "log_lines_dropped",
+    "",
+    "Log lines lost to a blocked or closed standard output or error.",
 )
 
 QUEUE_WAIT = _histogram("queue_wait", "From a call's arrival to its first execution.")

@@ -9,6 +9,7 @@ from gateway.policy.door import BYTES
 from gateway.policy.health import State
 from gateway.policy.pressure import pressure
 from gateway.telemetry import families as m
+from gateway.telemetry.log_stream import STDERR, STDOUT
 from gateway.telemetry.samples import Labels, Samples
 from gateway.upstream.canary import STRIKES
 from gateway.upstream.member import Member
@@ -38,7 +39,7 @@ def measure(core: Core) -> Samples:
         m.DEGRADED: core.state.health == "degraded",
         m.GATEWAYS: len(core.state.peers) + 1,
         m.REDIS_COMMANDS: core.state.commands,
-        m.LOG_DROPPED: core.access_log.dropped,
+        m.LOG_DROPPED: STDOUT.dropped + STDERR.dropped,
         m.LOOP_LAG: max(core.lags, default=0.0),
     }
     for family, value in whole.items():

@@ -11,9 +11,11 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from yarl import URL
 
 from gateway.config.schema import Tracing
 from gateway.telemetry.access_log import Record
+from gateway.wire.endpoints import ENDPOINTS, Api
 
 EXPORT_WITHIN = 3.0  # seconds, which is also all that a dead collector adds to a shutdown
 
@@ -21,8 +23,15 @@ EXPORT_WITHIN = 3.0  # seconds, which is also all that a dead collector adds to 
 _CONVENTIONS = {
     "path": "url.path",
     "status": "http.response.status_code",
+    "model": "gen_ai.request.model",
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
+}
+_OPERATIONS = {
+    Api.CHAT: "chat",
+    Api.MESSAGES: "chat",
+    Api.RESPONSES: "chat",
+    Api.COMPLETIONS: "text_completion",
 }
 _IN_THE_SPAN_ITSELF = ("time", "seconds", "traceparent")
 
@@ -31,7 +40,7 @@ class Spans:
     def __init__(self, settings: Tracing) -> None:
         self._provider = TracerProvider(
             sampler=ParentBasedTraceIdRatio(settings.sample),
-            resource=Resource.create({SERVICE_NAME: settings.service}),
+            resource=_resource(settings.service),
             shutdown_on_exit=False,
         )
         url = settings.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
@@ -50,14 +59,23 @@ class Spans:
         for field, value in msgspec.to_builtins(record).items():
             if field not in _IN_THE_SPAN_ITSELF:
                 attempt.set_attribute(_CONVENTIONS.get(field, f"tidegate.{field}"), value)
+        operation = _operation(record.path or "")
+        attempt.set_attributes(operation)
         if record.outcome == "failed" or (record.status or 0) >= 500:
             attempt.set_status(StatusCode.ERROR, record.reason)
+            attempt.set_attribute("error.type", record.reason or str(record.status))
         # The wait and the execution of a call that it joined began before this attempt did.
         if record.wait is not None and not record.joined:
             inside, sent = set_span_in_context(attempt), min(start + round(record.wait * 1e9), end)
             self._tracer.start_span("queue", inside, start_time=start).end(sent)
             if record.replica:
-                replica = {"tidegate.replica": record.replica}
+                url = URL(record.replica)
+                replica: dict[str, str | int] = {
+                    **operation,
+                    "tidegate.replica": record.replica,
+                    "server.address": url.host or "",
+                    "server.port": url.port or 0,
+                }
                 self._tracer.start_span(
                     "execution", inside, SpanKind.CLIENT, replica, start_time=sent
                 ).end(end)
@@ -66,3 +84,21 @@ class Spans:
     def close(self) -> None:
         """Blocks until what is left has been exported."""
         self._provider.shutdown()
+
+
+def _resource(service: str | None) -> Resource:
+    """The policy's name comes first, then that of the SDK's environment variables."""
+    resource = Resource.create()
+    if service or str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+        return resource.merge(Resource({SERVICE_NAME: service or "tidegate"}))
+    return resource
+
+
+def _operation(path: str) -> dict[str, str]:
+    """The conventions' provider is the flavour of the API. Other operations go by their paths."""
+    if (api := ENDPOINTS.get(path)) is None:
+        return {}
+    return {
+        "gen_ai.operation.name": _OPERATIONS.get(api, path.rpartition("/")[2]),
+        "gen_ai.provider.name": "anthropic" if path.startswith("/v1/messages") else "openai",
+    }

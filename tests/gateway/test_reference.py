@@ -56,6 +56,8 @@ def test_the_examples_are_valid(tmp_path, monkeypatch):
         ("defaults: {coalesce: off, slo: {ttft: '${T}s'}}", True),
         ("queue: {max_bytes: 1.5GiB, max_requests: '${N}'}", True),
         ("queue: {max_bytes: 4096}", True),
+        ("defaults: {priority: High, late: DROP, coalesce: Off}", True),
+        ("mode: Observe", True),
         ("x-anything: {a: 1}", True),
         ("defaults: {max_wait: 40}", False),
         ("defaults: {priority: urgent}", False),

@@ -1,6 +1,9 @@
 """Editing the policy of a running gateway."""
 
+import resource
+
 import pytest
+import trustme
 import yaml
 
 from gateway import reload
@@ -12,6 +15,7 @@ from tests.gateway.waiting import until
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(reload, "POLL", 0.01)
+    monkeypatch.setattr(reload, "RETRY", 0.01)
 
 
 @pytest.fixture
@@ -79,6 +83,31 @@ async def test_a_bad_edit_changes_nothing_and_the_next_is_taken(
     await gw.shows(policy_error=None, mode="observe")
     engine.release()
     assert (await running).text == TEXT[:8]
+
+
+async def test_an_edit_made_while_descriptors_have_run_out_is_tried_again(
+    gateway, engine, file, caplog
+):
+    file.write_text(policy(engine, tenants=tenants(old={})))
+    gw = await gateway(path=file)
+    by_renaming(file, policy(engine, tenants=tenants(new={})))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        await until(lambda: "policy.yaml: Too many open files" in caplog.text)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    await gw.shows(policy_error=None)
+    assert [(await gw.chat(key=key)).status for key in ("old", "new")] == [401, 200]
+
+
+async def test_an_edit_that_names_a_file_takes_effect_when_the_file_comes(gateway, engine, file):
+    file.write_text(policy(engine))
+    gw, ca = await gateway(path=file), file.with_name("ca.pem")
+    by_renaming(file, policy(pools={"m": pool(engine, ca=str(ca))}, mode="observe"))
+    await until(lambda: gw.metric("policy_stale"))
+    trustme.CA().cert_pem.write_to_path(ca)
+    await gw.shows(policy_error=None, mode="observe")
 
 
 async def test_streams_places_quotas_and_keys_survive_a_replaced_pool(gateway, engines):

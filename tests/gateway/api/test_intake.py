@@ -26,13 +26,23 @@ JSON = {"Content-Type": "application/json"}
         ({"Authorization": "Bearer a"}, 200),
         ({"Authorization": "bearer  a"}, 200),
         ({"x-api-key": "a"}, 200),
+        ({"api-key": "a"}, 200),
+        ({"api-key": "wrong"}, 401),
     ],
 )
 async def test_the_key_names_the_tenant(gateway, engine, headers, status):
     gw = await gateway(engine, tenants=tenants(a={}))
     answer = await gw.chat(headers=headers)
     assert (answer.status, len(engine.calls)) == (status, status == 200)
+    assert answer.headers["request-id"] == answer.headers["x-request-id"]
     assert answer.headers["x-request-id"] == gw.records[0].request_id
+
+
+@pytest.mark.parametrize("header", ["Authorization", "x-api-key", "api-key"])
+async def test_anonymous_callers_with_different_keys_share_no_answer(gateway, engine, header):
+    gw = await gateway(engine)
+    answers = [await gw.chat(idempotency="k", headers={header: key}) for key in "aba"]
+    assert [answer.replayed for answer in answers] == [False, False, True]
 
 
 async def test_a_key_can_be_stored_as_a_hash_which_is_no_key_itself(gateway, engine):

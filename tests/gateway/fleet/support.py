@@ -44,17 +44,20 @@ async def knows_of_orphans(gateway, count=1):
 class Process(Gateway):
     """`tidegate serve`, talked to like the harness's gateway. Each request connects anew."""
 
-    def __init__(self, folder, settings, *options):
+    def __init__(self, folder, settings, *options, before="", **streams):
+        """`before` is a shell command to run first, such as `ulimit -n 256`."""
         listen, admin = (f"127.0.0.1:{free_port()}" for _ in range(2))
         self.url, self.admin_url = f"http://{listen}", f"http://{admin}"
         self.settings = settings | {"listen": listen, "admin": {"listen": admin}}
         self.path, self._log = folder / f"{listen}.yaml", folder / f"{listen}.log"
         self.path.write_text(yaml.safe_dump(self.settings))
         command = [sys.executable, "-m", "gateway", "serve", "--config", self.path, *options]
+        command = ["sh", "-c", f'{before}\nexec "$@"', "sh", *command]
         self._temporary = tempfile.TemporaryDirectory()  # a killed supervisor leaves its sockets
         env = os.environ | {"TMPDIR": self._temporary.name}
         with self._log.open("w") as log:
-            self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env)
+            streams = {"stdout": log, "stderr": subprocess.STDOUT} | streams
+            self.process = psutil.Popen(command, env=env, **streams)
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
         self._attempts = []
 
@@ -73,6 +76,20 @@ class Process(Gateway):
             return self.log.count("serving clients") >= workers
 
         await until(started, seconds=60)
+
+    async def answering(self):
+        """As `serving`, for one whose log cannot be read."""
+
+        async def ready():
+            with contextlib.suppress(aiohttp.ClientError):
+                return (await self.get("/ready")).status == 200
+
+        await until(ready, seconds=60)
+
+    def edit(self, **changes):
+        self.settings |= changes
+        self.path.with_suffix(".new").write_text(yaml.safe_dump(self.settings))
+        self.path.with_suffix(".new").replace(self.path)
 
     async def ended(self):
         await until(lambda: self.process.poll() is not None, seconds=60)

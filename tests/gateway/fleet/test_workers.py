@@ -4,10 +4,11 @@ import asyncio
 import signal
 
 import psutil
+import pytest
 
 from tests.gateway.engine import TEXT
 from tests.gateway.fleet.support import Process, refusals
-from tests.gateway.harness import pool
+from tests.gateway.harness import pool, tenants
 from tests.gateway.waiting import until
 
 
@@ -64,6 +65,36 @@ async def test_a_dead_worker_is_replaced_and_none_outlives_the_supervisor(tmp_pa
         assert len(children) == 2
         gateway.process.kill()
         await until(lambda: all(map(gone, children)))
+
+
+@pytest.mark.parametrize("broken", [False, True])
+async def test_a_new_worker_never_accepts_a_revoked_key(tmp_path, engine, state, broken):
+    async with workers(tmp_path, engine, state, tenants=tenants(old={})) as gateway:
+        await gateway.serving(2)
+        gateway.edit(tenants=tenants(new={}))
+        await until(lambda: gateway.log.count("reloaded") == 2)
+        if broken:
+            gateway.edit(qeue={})
+        for victim in gateway.process.children():
+            victim.kill()
+            await until(lambda victim=victim: gone(victim))
+        for key, status in (("old", 401), ("new", 200)):
+            answers = await asyncio.gather(*(gateway.chat(key=key) for _ in range(16)))
+            assert {answer.status for answer in answers} == {status}
+        assert await gateway.metric("policy_stale") == broken
+
+
+async def test_a_worker_that_missed_a_good_edit_gets_it_from_the_others(tmp_path, engine, state):
+    async with workers(tmp_path, engine, state, tenants=tenants(old={})) as gateway:
+        await gateway.serving(2)
+        (late := gateway.process.children()[0]).suspend()
+        gateway.edit(tenants=tenants(new={}))
+        await until(lambda: "reloaded" in gateway.log)
+        gateway.edit(qeue={})
+        late.resume()
+        await until(lambda: gateway.log.count("stays in force") == 2)
+        answers = await asyncio.gather(*(gateway.chat(key="old") for _ in range(16)))
+        assert {answer.status for answer in answers} == {401}
 
 
 async def test_workers_that_cannot_start_are_not_replaced(tmp_path, engine, state):

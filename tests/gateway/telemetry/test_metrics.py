@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from gateway.telemetry import access_log
 from gateway.telemetry import families as m
 from gateway.telemetry.gauges import measure
 from tests.gateway.engine import answers
@@ -120,10 +119,3 @@ async def test_each_attempt_is_one_log_line_with_no_secret(gateway, engine, capf
     assert "max_requests" in lines["third"]["limit"]
     assert (lines["fourth"]["outcome"], lines["fourth"]["status"]) == ("replica_error", 400)
     assert lines["fifth"]["reason"] == "unauthorized"
-
-
-async def test_a_blocked_log_drops_lines_and_says_so(gateway, engine, monkeypatch):
-    monkeypatch.setattr(access_log, "MAX_PENDING", 0)
-    gw = await gateway(engine, access_log=True)
-    assert (await gw.chat()).status == 200
-    assert await gw.metric("log_lines_dropped_total") == 1

@@ -13,6 +13,7 @@ async def collector():
         assert request.path == "/v1/traces"
         for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
             server.spans += [span for scope in resource.scope_spans for span in scope.spans]
+            server.service = attributes(resource.resource)["service.name"]
         return web.Response()
 
     async with RawTestServer(receive) as server:
@@ -41,7 +42,10 @@ async def test_spans_are_children_of_the_callers(collector, gateway, engine):
     assert execution.start_time_unix_nano < execution.end_time_unix_nano
     assert attributes(attempt)["tidegate.request_id"] == answer.headers["x-request-id"]
     assert attributes(attempt)["gen_ai.usage.output_tokens"] == 8
-    assert attributes(execution) == {"tidegate.replica": engine.url}
+    operation = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai"}
+    assert (operation | {"gen_ai.request.model": "m"}).items() <= attributes(attempt).items()
+    replica = {"server.address": "127.0.0.1", "server.port": engine.port}
+    assert attributes(execution) == operation | replica | {"tidegate.replica": engine.url}
     assert engine.calls[0].headers["traceparent"] == SAMPLED["traceparent"]
 
 
@@ -57,3 +61,17 @@ async def test_a_replay_and_a_refusal_have_no_children(collector, gateway, engin
     assert attributes(replay)["tidegate.call_id"] == attributes(opener)["tidegate.call_id"]
     assert attributes(refusal)["tidegate.reason"] == "key_reused"
     assert replay.parent_span_id == b""
+
+
+@pytest.mark.parametrize(
+    ("variable", "setting", "name"),
+    [("", None, "tidegate"), ("edge", None, "edge"), ("edge", "mine", "mine")],
+)
+async def test_the_service_is_named_by_the_policy_or_the_environment(
+    collector, gateway, engine, monkeypatch, variable, setting, name
+):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", variable)
+    gw = await gateway(engine, tracing={"endpoint": collector.endpoint, "service": setting})
+    await gw.chat()
+    await gw.stop()
+    assert collector.service == name
