@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from array import array
 from dataclasses import dataclass, field
 
 from gateway.config.schema import Policy
@@ -16,6 +17,7 @@ from replica.blocks import BlockPool
 from replica.presets import SIM
 from replica.scheduler import Scheduler as EngineScheduler
 from replica.sequence import Sequence
+from tests.replica.support import zeros
 
 NETWORK = 0.001
 GRACE = 10.0
@@ -43,6 +45,8 @@ class Job:
     shared: tuple = ()
     """The (identity, length) of each part that its prompt begins with."""
     bypass: bool = False
+    n: int = 1
+    """Its choices, each of `output` tokens."""
 
     attempt: int = 0
     listening: bool = False
@@ -62,7 +66,8 @@ class Job:
         return [*self.shared, (id(self), self.prompt - sum(length for _, length in self.shared))]
 
     def tokens(self):
-        return [t for name, n in self.parts() for t in [hash(name) % 2**31] * n]
+        parts = (array("I", [hash(name) % 2**31]) * length for name, length in self.parts())
+        return sum(parts, array("I"))
 
     def prefix(self):
         ends = list(itertools.accumulate(length for _, length in self.parts()))
@@ -72,17 +77,33 @@ class Job:
 
 
 class Engine:
-    def __init__(self, world, kv=32_000, seqs=256, slow=1.0, reports="full", cache=True):
-        self.world, self.slow, self.reports = world, slow, reports
-        self.core = EngineScheduler(BlockPool(kv // 16, prefix_cache=cache), seqs)
+    def __init__(
+        self,
+        world,
+        preset=SIM,
+        kv=None,
+        seqs=None,
+        slow=1.0,
+        reports="full",
+        cache=True,
+        per_step=1,
+    ):
+        """`SIM` has a small KV cache here. `per_step` tokens come in one stream event."""
+        self.world, self.timing, self.slow, self.reports = world, preset.timing, slow, reports
+        size = preset.size
+        kv = kv or (32_000 if preset is SIM else size.kv_tokens)
+        pool = BlockPool(kv // 16, prefix_cache=cache)
+        self.core = EngineScheduler(pool, seqs or size.max_seqs, size.max_step_tokens, per_step)
         self.listeners = {}
         self.most_waiting = 0
         self._stepping = False
 
-    def add(self, job, on_token):
-        sequence = Sequence(job.tokens(), job.output)
-        self.listeners[sequence] = on_token
-        self.core.add(sequence)
+    def add(self, job, on_event):
+        """`on_event` is told of each stream event, and whether it is the last of all choices."""
+        sequences = [Sequence(job.tokens(), job.output) for _ in range(job.n)]
+        unfinished = set(sequences)
+        self.listeners |= dict.fromkeys(sequences, (on_event, unfinished))
+        self.core.add(*sequences)
         if not self._stepping:
             self._step()
 
@@ -91,12 +112,15 @@ class Engine:
         self._stepping = bool(plan)
         self.most_waiting = max(self.most_waiting, len(self.core.waiting))
         if plan:
-            self.world.after(SIM.timing.duration(plan) * self.slow, self._commit, plan)
+            self.world.after(self.timing.duration(plan) * self.slow, self._commit, plan)
 
     def _commit(self, plan):
-        for sequence in self.core.commit(plan, [[0]] * len(plan)):
-            listener = (self.listeners.pop if sequence.finish else self.listeners.get)(sequence)
-            self.world.after(NETWORK, listener, bool(sequence.finish))
+        for sequence in self.core.commit(plan, zeros(plan)):
+            on_event, unfinished = self.listeners[sequence]
+            if sequence.finish:
+                del self.listeners[sequence]
+                unfinished.remove(sequence)
+            self.world.after(NETWORK, on_event, not unfinished)
         self._step()
 
     def load(self):
@@ -169,7 +193,7 @@ class World:
     def _bypass(self, job):
         job.listening = True
         engine = list(self.engines.values())[next(self._order) % len(self.engines)]
-        engine.add(job, lambda last: self._token(job, None, last))
+        engine.add(job, lambda last: self._event(job, None, last))
 
     def _attempt(self, job):
         account = self.scheduler.accounts[job.tenant]
@@ -182,7 +206,7 @@ class World:
         if job.ticket is not None:
             self.scheduler.adopt(job.ticket, patience, self.now)
         else:
-            demand = Demand(job.prompt, 0, 0, job.ceiling, 1, job.streamed, job.prefix())
+            demand = Demand(job.prompt, 0, 0, job.ceiling, job.n, job.streamed, job.prefix())
             priority = account.priority("", None)
             ticket = Ticket(next(self._order), account, "main", priority, demand, 1, self.now)
             if refusal := self.scheduler.submit(ticket, patience, self.now):
@@ -234,20 +258,20 @@ class World:
             return
         job.replica = decision.replica
         engine = self.engines[decision.replica]
-        self.after(NETWORK, engine.add, job, lambda last: self._token(job, decision, last))
+        self.after(NETWORK, engine.add, job, lambda last: self._event(job, decision, last))
 
-    def _token(self, job, flight, last):
+    def _event(self, job, flight, last):
         job.first = job.first or self.time
         if flight and job.streamed:
-            self.scheduler.output(flight, 1, self.now)
+            self.scheduler.output(flight, 1, self.now)  # it takes an event for one token
         if not last:
             return
         job.finished = self.time
         if flight:
-            ticket = flight.ticket
-            ticket.account.lengths["main"].learn(ticket.demand, self.usage * job.prompt, job.output)
-            self.scheduler.land(flight, Landing.DONE, job.output, self.now)
-            self._close(job, (job.prompt if self.usage else ticket.prompt) + job.output)
+            ticket, output = flight.ticket, job.n * job.output
+            ticket.account.lengths["main"].learn(ticket.demand, self.usage * job.prompt, output)
+            self.scheduler.land(flight, Landing.DONE, output, self.now)
+            self._close(job, (job.prompt if self.usage else ticket.prompt) + output)
         if job.listening:
             self._deliver(job)
 
