@@ -8,7 +8,7 @@ BIN := .venv/bin
 run: .venv/.lab
 	exec $(BIN)/tidegate-lab up
 
-test: .venv/.dev
+test: .venv/.dev .engines/transformers/.installed
 	$(BIN)/pytest -n 3
 
 lint: .venv/.dev
@@ -36,6 +36,14 @@ drill: .venv/.lab $(BIN)/vllm
 # One stamp for each extra, remade when the dependencies change.
 .venv/.%: pyproject.toml constraints.txt | .venv/bin/python3.15
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# Its path file lends it the project's packages, so that torch is installed only once.
+.engines/transformers/.installed: engines/transformers.txt | .venv/bin/python3.15
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps --requirement $<
+	cd $(@D)/lib/python*/site-packages && \
+		printf '%s\n' "$(CURDIR)"/.venv/lib/python*/site-packages "$(CURDIR)" >tidegate.pth
 	touch $@
 
 .engines/vllm/vllm: engines/vllm engines/vllm.txt

@@ -6,6 +6,7 @@ for HTTP and for text: the others are handed token ids. Each runs an uncounted b
 
 import secrets
 import shutil
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +24,8 @@ from lab.tasks import together
 PROMPT, OUTPUT = 128, 64
 BATCHES = (1, 8, 32)
 _LLAMA = "llama-batched-bench"
+# transformers does not accept this environment's tokenizers. `make test` makes it one of its own.
+TRANSFORMERS_PYTHON = Path(sys.prefix).resolve().parent / ".engines/transformers/bin/python"
 
 type Engine = Callable[[Sequence[int]], Awaitable[list[float]]]  # seconds, by batch size
 
@@ -59,9 +62,9 @@ async def _replica(rig: Rig, largest: int) -> Engine:
 
 
 async def _transformers(rig: Rig, largest: int) -> Engine:
-    return lambda batches: _reported(
-        rig, "transformers", program("generate", PROMPT, OUTPUT, *batches)
-    )
+    _, *arguments = program("generate", PROMPT, OUTPUT)
+    argv = [str(TRANSFORMERS_PYTHON), *arguments]
+    return lambda batches: _reported(rig, "transformers", [*argv, *map(str, batches)])
 
 
 async def _llama(rig: Rig, largest: int) -> Engine:
@@ -87,7 +90,9 @@ ARMS = tuple(_STARTERS)
 def _lacks(arm: str) -> str | None:
     if arm == "llama.cpp" and not shutil.which(_LLAMA):
         return f"{_LLAMA} is not on PATH"
-    package = {"llama.cpp": "gguf", "transformers": "transformers"}.get(arm, "torch")
+    if arm == "transformers" and not TRANSFORMERS_PYTHON.exists():
+        return f"there is no {TRANSFORMERS_PYTHON}, which `make test` installs"
+    package = "gguf" if arm == "llama.cpp" else "torch"
     return None if find_spec(package) else f"the package {package} is not installed"
 
 

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from lab.bench.engine import TRANSFORMERS_PYTHON
 from lab.bench.loads import Calls, Streams
 from lab.bench.rig import Front, fresh_rig
 from lab.errors import LabError
@@ -81,6 +82,14 @@ def test_engine_measures_the_replica_and_skips_a_missing_peer(tmp_path):
     found, warnings = samples(tmp_path, "engine", *choice, env={"PATH": str(tmp_path)})
     assert {arm: list(row) for arm, row in found.items()} == {"replica": ["batch 2"]}
     assert warnings == ["Skipped llama.cpp: llama-batched-bench is not on PATH."]
+
+
+@pytest.mark.skipif(
+    not (TRANSFORMERS_PYTHON.exists() or os.environ.get("CI")), reason="needs transformers"
+)
+def test_engine_runs_transformers_in_its_own_environment(tmp_path):
+    found, warnings = samples(tmp_path, "engine", "--arm=transformers", "--batch=1")
+    assert (list(found["transformers"]), warnings) == (["batch 1"], [])
 
 
 def test_an_unknown_case_is_named_with_those_that_exist(tmp_path):

@@ -2,11 +2,10 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from replica.blocks import BlockPool
 from replica.errors import StartupError
@@ -26,37 +25,9 @@ TEMPLATE = """{{ bos_token }}
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def written(tmp_path_factory, transformers):
     folder = tmp_path_factory.mktemp("llama")
-    bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bpe.decoder = decoders.ByteLevel()
-    bpe.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    trainer = trainers.BpeTrainer(
-        vocab_size=280,
-        special_tokens=["<s>", "</s>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-    )
-    bpe.train_from_iterator(["the user asks and the assistant answers about the tide"], trainer)
-    PreTrainedTokenizerFast(
-        tokenizer_object=bpe, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=280,
-        num_hidden_layers=2,
-        hidden_size=48,
-        intermediate_size=64,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        head_dim=16,
-        max_position_embeddings=256,
-        initializer_range=0.3,
-        tie_word_embeddings=True,
-        bos_token_id=0,
-        eos_token_id=1,
-    )
-    LlamaForCausalLM(config).bfloat16().save_pretrained(folder, max_shard_size="40KB")
+    transformers("write_llama", folder, TEMPLATE)
     return folder
 
 
@@ -71,15 +42,19 @@ def edit(path, **changes):
     path.write_text(json.dumps({key: value for key, value in merged.items() if value is not None}))
 
 
-def reference(folder):
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+@pytest.fixture
+def their_tokenizer(folder, transformers):
+    return partial(transformers, "tokenizer", folder)
 
 
-async def test_greedy_chat_equals_transformers_and_ends_at_an_eos_token(folder, device):
-    messages, tokenizer = [user("the tide")], AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    generated = reference(folder).generate(torch.tensor([prompt]), max_new_tokens=20)
-    tokens = generated[0, len(prompt) :].tolist()
+async def test_greedy_chat_equals_transformers_and_ends_at_an_eos_token(
+    folder, device, transformers, their_tokenizer
+):
+    messages = [user("the tide")]
+    prompt = their_tokenizer(
+        "apply_chat_template", messages, add_generation_prompt=True, return_dict=False
+    )
+    tokens = transformers("generate", folder, prompt, 20)
     edit(folder / "generation_config.json", eos_token_id=[1, tokens[10]])
 
     pool = BlockPool(16)
@@ -89,7 +64,7 @@ async def test_greedy_chat_equals_transformers_and_ends_at_an_eos_token(folder, 
         ended = await replica.answer(CHAT, **options)
         refused = await replica.post(CHAT, messages=[{"role": "tool", "content": "x"}])
         assert (refused.status, "no tools here" in await refused.text()) == (400, True)
-    expected = tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+    expected = their_tokenizer("decode", tokens, skip_special_tokens=True).rstrip("\ufffd")
     assert whole["choices"][0]["message"]["content"] == expected
     assert ended["choices"][0]["finish_reason"] == "stop"
     assert ended["usage"]["completion_tokens"] == tokens.index(tokens[10]) + 1
@@ -107,19 +82,27 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}},
     ],
 )
-def test_rope_settings_mean_what_they_do_in_transformers(folder, rope):
+def test_rope_settings_mean_what_they_do_in_transformers(folder, rope, transformers):
     edit(folder / "config.json", **rope)
     scheduler = Scheduler(BlockPool(16))
     scheduler.add(Sequence(range(100), 1))
     logits = TorchRunner(hub.checkpoint(str(folder)), scheduler.pool).model.logits(scheduler.plan())
-    expected = reference(folder)(torch.arange(100)[None]).logits[:, -1]
+    expected = transformers("logits", range(100), folder)[-1:]
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("ending", ["reply", "continue", "closed"])
 @pytest.mark.parametrize("saved", ["as is", "on Windows", "in the tokenizer's config"])
-def test_prompts_are_tokenised_as_in_transformers(folder, ending, saved):
-    theirs, messages = AutoTokenizer.from_pretrained(folder), [user("{{ 1 }}"), assistant("the ")]
+def test_prompts_are_tokenised_as_in_transformers(folder, ending, saved, their_tokenizer):
+    messages = [user("{{ 1 }}"), assistant("the ")]
+    chat = their_tokenizer(
+        "apply_chat_template",
+        messages,
+        add_generation_prompt=ending == "reply",
+        continue_final_message=ending == "continue",
+        return_dict=False,
+    )
+    text = their_tokenizer("encode", "the tide")
     if saved == "on Windows":
         for file in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
             file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
@@ -127,27 +110,22 @@ def test_prompts_are_tokenised_as_in_transformers(folder, ending, saved):
         (folder / "chat_template.jinja").unlink()
         edit(folder / "tokenizer_config.json", chat_template=TEMPLATE)
     ours = hub.checkpoint(str(folder)).tokenizer
-    expected = theirs.apply_chat_template(
-        messages,
-        add_generation_prompt=ending == "reply",
-        continue_final_message=ending == "continue",
-    )
-    assert ours.encode_chat([Turn(**each) for each in messages], ending) == expected["input_ids"]
-    assert ours.encode("the tide") == theirs.encode("the tide")
+    assert ours.encode_chat([Turn(**each) for each in messages], ending) == chat
+    assert ours.encode("the tide") == text
 
 
 @pytest.mark.parametrize("options", [{}, {"add_special_tokens": False}])
-async def test_tokenize_adds_special_tokens_as_transformers_does(folder, options):
+async def test_tokenize_adds_special_tokens_as_transformers_does(folder, options, their_tokenizer):
     pool = BlockPool(16)
     async with serving(load(str(folder), pool, None, "cpu", 1), pool) as replica:
         answer = await replica.answer("/tokenize", prompt="the tide", **options)
-    assert answer["tokens"] == AutoTokenizer.from_pretrained(folder).encode("the tide", **options)
+    assert answer["tokens"] == their_tokenizer("encode", "the tide", **options)
 
 
 def test_a_character_of_several_tokens_comes_out_whole(folder):
     tokenizer = hub.checkpoint(str(folder)).tokenizer
     decode = tokenizer.decoder(tokenizer.encode("é"))
-    assert [decode(token) for token in tokenizer.encode("🌊!")] == ["", "", "", "", "🌊", "!"]
+    assert [decode([token]) for token in tokenizer.encode("🌊!")] == ["", "", "", "", "🌊", "!"]
 
 
 @pytest.mark.parametrize(

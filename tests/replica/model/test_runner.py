@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from replica.blocks import BlockPool
 from replica.model import tinygpt
@@ -33,21 +32,9 @@ def checkpoint():
 
 
 @pytest.fixture(scope="module")
-def reference(checkpoint):
+def reference(transformers):
     """The logits after every position of a sequence."""
-    config = LlamaConfig(
-        vocab_size=260,
-        num_hidden_layers=6,
-        hidden_size=256,
-        intermediate_size=1024,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-        rms_norm_eps=1e-5,
-        tie_word_embeddings=False,
-    )
-    model = LlamaForCausalLM(config).requires_grad_(False)
-    model.load_state_dict(checkpoint.weights)
-    return lambda tokens: model(torch.tensor([list(tokens)]), use_cache=False).logits[0]
+    return lambda tokens: transformers("logits", tokens)
 
 
 def prompt(length, seed=0):
@@ -75,7 +62,7 @@ def test_logits_match_transformers(checkpoint, reference, device):
 
     def step(plan):
         logits[plan[0].end - 1] = runner.model.logits(plan)[0].cpu()
-        return [65]
+        return [[65]]
 
     run_dry(scheduler, step)
     expected = reference(sequence.tokens)[list(logits)]
@@ -158,7 +145,7 @@ async def served(checkpoint, device):
 
 
 async def test_a_nan_fails_its_request_and_not_the_replica(served):
-    assert (await served.post(COMPLETIONS, prompt="a\nb")).status == 500
+    assert (await served.post(COMPLETIONS, prompt=["a", "a\nb", "b"])).status == 500
     assert await served.status("/ready") == 200
 
 
@@ -170,6 +157,22 @@ async def test_a_continued_reply_equals_an_uninterrupted_one(served, sampling):
     whole = await served.chat(user("Tides"), max_tokens=30, **sampling)
     messages = user("Tides"), assistant(whole[:11])
     assert await served.chat(*messages, max_tokens=19, **sampling, **CONTINUE) == whole[11:]
+
+
+def test_choices_share_their_prompt_in_the_step_that_computes_it(checkpoint, reference, device):
+    scheduler = Scheduler(BlockPool(16))
+    scheduler.add(*(choices := [Sequence(prompt(70), 6) for _ in range(3)]))
+    run_dry(scheduler, TorchRunner(checkpoint, scheduler.pool, device=device).step)
+    assert [choice.cached_tokens for choice in choices] == [0, 64, 64]
+    for choice in choices:
+        assert_greedy(reference, choice)
+
+
+async def test_each_choice_has_the_next_seed(served):
+    answer = await served.answer(COMPLETIONS, prompt="Tides", seed=7, n=2)
+    first, second = (choice["text"] for choice in answer["choices"])
+    assert first == await served.complete("Tides", seed=7)
+    assert second == await served.complete("Tides", seed=8) != first
 
 
 async def test_replies_without_a_seed_differ(served):
