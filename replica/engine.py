@@ -18,9 +18,10 @@ from replica.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# Seconds. Writing to a socket costs more than a simulated step's other work on a sequence, so when
-# steps are shorter than this, a stream's events are written several at a time.
-FLUSH_INTERVAL = 0.005
+# Writing to a socket costs more than all of a simulated step's other work on a sequence. So the
+# engine pauses between rounds of writes, and steps that are shorter than the pause share a write.
+PAUSE_PER_WRITE = 100e-6  # seconds; several times what a write costs
+LONGEST_PAUSE = 0.012  # under a step of the GPU model, which at its own speed is never held up
 
 
 class Runner(Protocol):
@@ -116,9 +117,10 @@ class Engine:
         while True:
             await self._output.wait()
             self._output.clear()
+            pause = min(len(self._unflushed) * PAUSE_PER_WRITE, LONGEST_PAUSE)
             while self._unflushed:
                 self._unflushed.pop().flush()
-            await asyncio.sleep(FLUSH_INTERVAL)
+            await asyncio.sleep(pause)
 
     def _deliver(self, advanced: list[Sequence]) -> None:
         for sequence in advanced:
