@@ -20,6 +20,7 @@ from gateway.policy.pressure import pressure
 from gateway.policy.reasons import Reason, Refusal
 from gateway.policy.refusals import POOL_REMOVED
 from gateway.policy.scheduler import Scheduler
+from gateway.resources import Resources
 from gateway.state.interface import State
 from gateway.state.memory import MemoryState
 from gateway.telemetry import families as m
@@ -38,13 +39,16 @@ class Core:
         """Why the policy file's last edit is not in force."""
         self.stopping = False
         self.lags: deque[float] = deque(maxlen=20)
+        self.resources = Resources(workers)
         self.scheduler = scheduler = Scheduler(policy, random.Random())
         self.state = state = _state(policy, scheduler, workers)
         self.tally = tally = Tally(scheduler)
         self.dispatcher = dispatcher = Dispatcher(scheduler, state, tally)
         self.fleet = Fleet(scheduler, state, dispatcher.pump)
         self.gossip = gossip = Gossip(dispatcher, state)
-        self.keeper = keeper = Keeper(policy.limits, dispatcher, state, gossip, tally)
+        self.keeper = keeper = Keeper(
+            policy.limits, self.resources.attempts, dispatcher, state, gossip, tally
+        )
         places = Places(dispatcher, state, gossip)
         failover = Failover(scheduler.ledger, self.fleet, state, gossip)
         executor = Executor(
@@ -67,6 +71,7 @@ class Core:
         self.keeper.registry.limits = policy.limits
         self.scheduler.configure(policy)
         self.fleet.configure(policy, authorities)
+        self.resources.configure(policy, len(self.fleet.members))
         for ticket, call in list(self.dispatcher.calls.items()):
             if ticket.waiting and ticket.pool not in policy.pools:
                 self.dispatcher.end(call, POOL_REMOVED)
@@ -103,6 +108,7 @@ class Core:
             now = monotonic()
             self.lags.append(max(now - before - UPKEEP, 0.0))
             self.scheduler.ledger.lapse(now)
+            self.resources.configure(self.policy, len(self.fleet.members))
             for name, pool in self.scheduler.pools.items():
                 pool.sizing.sample(
                     sum(1 for _ in pool.router.up()), max(pressure(pool, now)), now - before

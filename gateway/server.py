@@ -19,8 +19,10 @@ from gateway.api.proxy import Proxy
 from gateway.config.addresses import split_listen
 from gateway.config.schema import Policy, Tls
 from gateway.core import Core
-from gateway.http.server import BACKLOG, KEEP_ALIVE, serving
+from gateway.http.listener import BACKLOG, Listener
+from gateway.http.server import KEEP_ALIVE, serving
 from gateway.last_good import LastGood
+from gateway.policy.descriptors import GRACE
 from gateway.reload import Reloader
 from gateway.tasks import supervise
 from gateway.telemetry.observer import Observer
@@ -117,31 +119,42 @@ class Server:
             await stack.enter_async_context(
                 Admin(core, self.observer).serving(sockets.admin, admin_tls)
             )
-            await stack.enter_async_context(serving(self.proxy, sockets.clients, client_tls))
+            listener = await stack.enter_async_context(
+                serving(self.proxy, sockets.clients, client_tls, core.resources.connections)
+            )
             stack.callback(core.end_calls)
             log.info(
                 "serving clients on %s and operators on %s",
                 *map(_url, sockets, self._tls, strict=False),
             )
+            if (attempts := core.resources.attempts.limit) < core.policy.queue.max_requests:
+                log.warning("`ulimit -n` leaves room for only %d open attempts", attempts)
             async with asyncio.TaskGroup() as group:
                 jobs = core.jobs() | {"history": self.observer.run}
                 if self.reloader:
                     jobs["reload"] = self.reloader.run
                 if self._siblings:
                     jobs["worker metrics"] = partial(self._siblings.answer, self.observer.report)
-                tasks = [group.create_task(supervise(name, job)) for name, job in jobs.items()]
+                for name, job in jobs.items():
+                    group.create_task(supervise(name, job))
                 yield
-                await self._drain()
-                for task in tasks:
-                    task.cancel()
+                await self._drain(listener)
+                group.cancel()
 
-    async def _drain(self) -> None:
+    async def _drain(self, listener: Listener) -> None:
         core = self.core
         core.stopping, timeouts = True, core.policy.timeouts
         noticed, deadline = monotonic() + timeouts.notice, monotonic() + timeouts.shutdown
+        in_fleet = bool(core.state.peers) or core.state.health == "degraded"
         while core.state.peers and monotonic() < min(noticed, deadline) and not self._hurry:
             await asyncio.sleep(0.02)
-        core.switchboard.accepting = False
+        if in_fleet:
+            # A balancer without health checks leaves a gateway only when it cannot connect. What
+            # still comes on an open connection is served, and is that connection's last request.
+            listener.close()
+            await asyncio.sleep(0 if self._hurry else GRACE)
+        else:
+            core.switchboard.accepting = False
         if attempts := self.proxy.open[()]:
             log.info("finishing %d open attempts; signal again to end them now", attempts)
         while (core.busy() or self.proxy.open[()]) and monotonic() < deadline and not self._hurry:

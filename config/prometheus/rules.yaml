@@ -34,7 +34,7 @@ groups:
       - record: tenant:tidegate_shed:rate2m
         expr: |
           sum by (tenant) (rate(tidegate_refusals_total{
-            reason=~"queue_full|displaced|deadline|max_wait|no_replica|uploads_full"}[2m]))
+            reason=~"queue_full|displaced|deadline|max_wait|no_replica|uploads_full|memory_full|connections_full"}[2m]))
       - record: tenant:tidegate_outcomes:rate2m
         expr: |
           sum by (tenant) (

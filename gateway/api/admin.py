@@ -13,7 +13,9 @@ from aiohttp import web
 from gateway.api.guard import guard
 from gateway.config.addresses import replica_url
 from gateway.core import Core
+from gateway.http.listener import Listener
 from gateway.http.server import KEEP_ALIVE, LAST_WORDS
+from gateway.policy.descriptors import ADMIN, Connections
 from gateway.telemetry.observer import Observer
 from gateway.wire import untrusted
 
@@ -54,9 +56,12 @@ class Admin:
             auto_decompress=False,  # aiohttp inflates even a refused body, and on the loop
         )
         await runner.setup()
+        server = runner.server
+        assert server is not None
         try:
-            await web.SockSite(runner, listener, ssl_context=tls).start()
-            yield
+            accepting = Listener(listener, tls, Connections(ADMIN), lambda _: server())
+            with contextlib.closing(accepting):
+                yield
         finally:
             await runner.cleanup()
 

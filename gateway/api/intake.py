@@ -1,48 +1,55 @@
 """From an HTTP request to an attempt. Bad input is refused here, cheapest check first."""
 
 import asyncio
-import contextlib
 import re
-import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
+from gateway.api.body import check_size, inflate, inflate_small, receive
 from gateway.api.identity import identify
-from gateway.calls.attempt import Attempt
-from gateway.config.schema import Limits, Policy
+from gateway.calls.attempt import Attempt, Caller
+from gateway.calls.output import CALL_BYTES, SLACK
 from gateway.core import Core
-from gateway.http.message import Broken, Request
+from gateway.http.message import Request
 from gateway.http.writer import Writer
-from gateway.policy.account import PRIORITIES, Account
+from gateway.policy.account import PRIORITIES, Account, Priority
+from gateway.policy.budget import Hold, Owner
 from gateway.policy.reasons import Reason, Refused
-from gateway.telemetry import families as m
 from gateway.wire import headers
 from gateway.wire.endpoints import ENDPOINTS, Api
-from gateway.wire.request import summarise
+from gateway.wire.request import Summary, summarise
 
+LARGE = 2**20  # a larger body is looked at in a thread
 _STORED_RESPONSE = re.compile(r"/v1/responses/([\w-]{1,128})(/input_items)?", re.ASCII)
 
 
 class Intake:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._uploading = core.tally.samples[m.UPLOAD_BYTES]
-        self._uploading[()] = 0
+        # One large body at a time for each tenant and class, and one thread for all: that keeps a
+        # flood from delaying others' bodies, and from crowding the event loop out of the GIL.
+        self._turns = WeakValueDictionary[Owner, asyncio.Lock]()
+        self._thread = ThreadPoolExecutor(1)
 
     async def read(
-        self, request: Request, writer: Writer, account: Account, credential: str
+        self, request: Request, writer: Writer, account: Account, credential: str, hold: Hold
     ) -> Attempt:
         policy, path = self._core.policy, request.path
         api, stored = _route(request.method, path)
-        asked = request.headers.get("x-tidegate-priority", "").lower()
-        if asked and asked not in PRIORITIES:
-            raise Refused.because(
-                Reason.INVALID_REQUEST, "x-tidegate-priority: high, normal or low"
-            )
-        body = request.take() if request.complete else await self._upload(request, writer, policy)
-        if body and request.headers.get("content-encoding", "identity").lower() != "identity":
-            body = await asyncio.to_thread(_inflate, body, policy.limits.body)
-        _check_size(len(body), policy.limits)
-        session = request.headers.get("x-session-id")
-        summary = summarise(api, body, request.headers.get("content-type", ""), session)
+        body = request.take() if request.complete else await self._receive(request, writer, hold)
+        if (
+            body
+            and (encoding := request.headers.get("content-encoding", "identity").lower())
+            != "identity"
+        ):
+            body = await self._inflate(body, encoding, hold)
+        check_size(len(body), policy.limits)
+        hold.require(len(body) + CALL_BYTES + SLACK)
+        if len(body) <= LARGE:
+            summary, caller = _examine(request, api, credential, body)
+        else:
+            summary, caller = await self._in_thread(hold, _examine, request, api, credential, body)
         principal = account.name if policy.tenants else credential
         pool, pinned = summary.model, None
         if (response := stored or summary.previous_response) is not None:
@@ -58,8 +65,8 @@ class Intake:
         return Attempt(
             account=account,
             principal=principal,
-            priority=account.priority(path, asked),
-            caller=identify(request, credential, body),
+            priority=hold.owner[0],
+            caller=caller,
             api=api,
             method=request.method,
             target=f"{path}?{query}" if query else path,
@@ -68,6 +75,7 @@ class Intake:
             body=body,
             summary=summary,
             pool=pool,
+            hold=hold,
             pinned=pinned,
         )
 
@@ -77,47 +85,35 @@ class Intake:
             raise Refused.because(Reason.UNKNOWN_RESPONSE)
         return binding
 
-    async def _upload(self, request: Request, writer: Writer, policy: Policy) -> bytes:
-        """Wait for a body that did not come with its headers."""
-        limits, parts, size = policy.limits, [], 0
-        declared = request.headers.get("content-length", "").lstrip("0")  # int() counts zeros too
-        _check_size(int(declared or 0), limits)
-        writer.invite_body()
+    async def _receive(self, request: Request, writer: Writer, hold: Hold) -> bytes:
+        upload = Hold(self._core.resources.uploads, hold.owner, hold.on_evict)
         try:
-            async with asyncio.timeout(policy.timeouts.upload):
-                while True:
-                    parts.append(part := request.take())
-                    size += len(part)
-                    self._uploading[()] += len(part)
-                    _check_size(size, limits)
-                    if request.complete:
-                        return b"".join(parts)
-                    if part and self._uploading[()] > max(limits.uploads, limits.body):
-                        limit = f"limits.uploads={limits.uploads}"
-                        raise Refused.because(Reason.UPLOADS_FULL, limit)
-                    await request.news()
-        except TimeoutError:
-            limit = f"timeouts.upload={policy.timeouts.upload:g}s"
-            raise Refused.because(Reason.UPLOAD_TIMEOUT, limit) from None
-        except Broken:
-            raise Refused.because(Reason.INVALID_REQUEST, "the body's chunks are garbled") from None
+            return await receive(request, writer, self._core.policy, upload, hold)
         finally:
-            self._uploading[()] -= size
+            upload.release()
+
+    async def _inflate(self, body: bytes, encoding: str, hold: Hold) -> bytes:
+        if (inflated := inflate_small(body, encoding)) is not None:
+            return inflated
+        hold.require(len(body))
+        async with self._turns.setdefault(hold.owner, asyncio.Lock()):
+            return await inflate(body, encoding, self._core.policy.limits, hold)
+
+    async def _in_thread[*A, T](self, hold: Hold, work: Callable[[*A], T], *arguments: *A) -> T:
+        async with self._turns.setdefault(hold.owner, asyncio.Lock()):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
 
-def _check_size(size: int, limits: Limits) -> None:
-    if size > limits.body:
-        raise Refused.because(Reason.BODY_TOO_LARGE, f"limits.body={limits.body}")
+def priority_of(request: Request, account: Account) -> Priority:
+    asked = request.headers.get("x-tidegate-priority", "").lower()
+    if asked and asked not in PRIORITIES:
+        raise Refused.because(Reason.INVALID_REQUEST, "x-tidegate-priority: high, normal or low")
+    return account.priority(request.path, asked)
 
 
-def _inflate(body: bytes, limit: int) -> bytes:
-    """At most one byte more than the limit."""
-    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # 32: with a gzip or a zlib header
-    with contextlib.suppress(zlib.error):
-        body = inflater.decompress(body, limit + 1)
-        if len(body) > limit or (inflater.eof and not inflater.unused_data):
-            return body
-    raise Refused.because(Reason.INVALID_REQUEST, "Content-Encoding: one gzip or deflate stream")
+def _examine(request: Request, api: Api, credential: str, body: bytes) -> tuple[Summary, Caller]:
+    kind, session = request.headers.get("content-type", ""), request.headers.get("x-session-id")
+    return summarise(api, body, kind, session), identify(request, credential, body)
 
 
 def _route(method: str, path: str) -> tuple[Api, str | None]:

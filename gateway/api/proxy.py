@@ -1,5 +1,6 @@
 """The listener that clients call: one attempt, from its request to its log line."""
 
+import asyncio
 import itertools
 import logging
 import re
@@ -9,13 +10,15 @@ from time import monotonic
 
 from gateway.api import cors, local
 from gateway.api.errors import MEANINGS, error_reply
+from gateway.api.eviction import Eviction
 from gateway.api.identity import authenticate
-from gateway.api.intake import Intake
+from gateway.api.intake import Intake, priority_of
 from gateway.api.relay import relay
 from gateway.calls.call import Line
 from gateway.core import Core
 from gateway.http.message import Request
 from gateway.http.writer import Writer
+from gateway.policy.budget import Hold
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.telemetry import access_log
 from gateway.telemetry import families as m
@@ -59,6 +62,7 @@ class Proxy:
         record = Record(datetime.now(UTC), request_id, outcome="abandoned")
         path = request.path
         api = Api.MESSAGES if path.startswith("/v1/messages") else ENDPOINTS.get(path)
+        eviction, slot = Eviction(writer), None
         self.open[()] += 1
         try:
             record.tenant, credential = authenticate(request.headers, core.policy)
@@ -67,35 +71,56 @@ class Proxy:
                 writer.send(*reply)
                 return
             account = core.scheduler.accounts[record.tenant]
-            attempt = await self._intake.read(request, writer, account, credential)
-            record.path, record.pool = path, attempt.pool
-            record.model = attempt.summary.model and attempt.summary.model[:256]
-            record.priority, record.retry = attempt.priority.label, attempt.caller.retries or None
-            line = await core.switchboard.connect(attempt)
-            del attempt  # a follower's copy of the body need not live as long as its stream
+            owner = (priority_of(request, account), account.name)
+            slot = Hold(core.resources.attempts, owner, eviction)
+            slot.require(1)
+            writer.peer.busy()
+            memory = Hold(core.resources.memory, owner, eviction)
+            line = await self._connect(request, writer, credential, memory, record)
+            eviction.reader, line.reader.on_evict = line.reader, eviction
             reply = await line.reader.reply()
             record.status = reply.status
             refusal = await relay(writer, reply, line, api, core.policy.timeouts.write)
         except Refused as refused:
-            refusal = refused.refusal
-            writer.send(*error_reply(refusal, api))
+            _refuse(writer, refusal := refused.refusal, api)
+        except asyncio.CancelledError:
+            if not (eviction.caused_cancellation() and (refusal := eviction.refusal)):
+                raise
+            _refuse(writer, refusal, api)
         except ConnectionError:
             writer.close(patience=0)
         except Exception:
             log.exception("request %s failed inside the gateway", request_id)
-            refusal = Refusal(Reason.INTERNAL_ERROR)
-            if writer.begun:  # too late for another status
-                writer.close(patience=0)
-            else:
-                writer.send(*error_reply(refusal, api))
+            _refuse(writer, refusal := Refusal(Reason.INTERNAL_ERROR), api)
         finally:
             self.open[()] -= 1
+            eviction.disarm()
+            if slot is not None:
+                slot.release()
+                writer.peer.idle()
             if line is not None:
                 line.hang_up()
                 if line.reader.complete:
                     record.outcome = "delivered" if (record.status or 0) < 300 else "replica_error"
             record.seconds = round(monotonic() - arrived, 4)
             self._report(record, request, line, refusal)
+
+    async def _connect(
+        self, request: Request, writer: Writer, credential: str, memory: Hold, record: Record
+    ) -> Line:
+        """A new call takes over the body and its hold. An attempt that joins one drops both."""
+        core, line = self._core, None
+        try:
+            account = core.scheduler.accounts[memory.owner[1]]
+            attempt = await self._intake.read(request, writer, account, credential, memory)
+            record.path, record.pool = request.path, attempt.pool
+            record.model = attempt.summary.model and attempt.summary.model[:256]
+            record.priority, record.retry = attempt.priority.label, attempt.caller.retries or None
+            line = await core.switchboard.connect(attempt)
+            return line
+        finally:
+            if line is None or line.joined:
+                memory.release()
 
     def _report(
         self, record: Record, request: Request, line: Line | None, refusal: Refusal | None
@@ -120,6 +145,15 @@ class Proxy:
             access_log.write(record)
         for sink in self.sinks:
             sink(record)
+
+
+def _refuse(writer: Writer, refusal: Refusal, api: Api | None) -> None:
+    if writer.begun:  # too late for another status
+        writer.close(patience=0)
+        return
+    if refusal.reason is Reason.CONNECTIONS_FULL:
+        writer.keep_alive = False
+    writer.send(*error_reply(refusal, api))
 
 
 def _describe_call(record: Record, line: Line) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.policy.account import Account, Priority
+from gateway.policy.budget import Hold
 from gateway.wire.endpoints import Api
 from gateway.wire.headers import Headers
 from gateway.wire.request import Summary
@@ -41,4 +42,6 @@ class Attempt:
     body: bytes
     summary: Summary
     pool: str
+    hold: Hold
+    """The memory that it takes."""
     pinned: str | None = None

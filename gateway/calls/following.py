@@ -16,6 +16,7 @@ from gateway.calls.gossip import Gossip
 from gateway.calls.output import Output, Reader, Reply
 from gateway.calls.registry import check_same_request
 from gateway.config.schema import Limits
+from gateway.policy.budget import Hold
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.state.interface import Result, State
 from gateway.state.messages import HangUp, Join, Piece
@@ -49,11 +50,11 @@ class Following:
         state.on_change.append(self._peers_changed)
         state.handlers |= {Join: self._on_join, Piece: self._on_piece, HangUp: self._on_hang_up}
 
-    async def find(self, caller: Caller, limits: Limits) -> Line | None:
+    async def find(self, caller: Caller, limits: Limits, hold: Hold) -> Line | None:
         """A line to the attempt's call elsewhere. With none, its key is now ours."""
         if caller.key is None:
             for owner in self._gossip.holders(caller.fingerprint):
-                if line := await self._follow(owner, caller, limits):
+                if line := await self._follow(owner, caller, limits, hold):
                     return line
             return None
         asked = disowned = ""
@@ -61,16 +62,19 @@ class Following:
             if (found := await self._state.claim(caller.key, disowned)) is None:
                 break
             if isinstance(found, Result):
-                return _replay(found, caller)
-            if line := await self._follow(found, caller, limits):
+                return _replay(found, caller, hold)
+            if line := await self._follow(found, caller, limits, hold):
                 return line
             # Only a second no is final: at the first, it may have been about to open the call.
             asked, disowned = found, found if found == asked else ""
         return None
 
-    async def _follow(self, owner: str, caller: Caller, limits: Limits) -> Line | None:
+    async def _follow(self, owner: str, caller: Caller, limits: Limits, hold: Hold) -> Line | None:
         """A busy owner is waited for, as long as it is alive: not to would run the call twice."""
-        number, output = next(self._numbers), Output(limits.replay_call)
+        number, output = (
+            next(self._numbers),
+            Output(limits.replay_call, Hold(hold.budget, hold.owner)),
+        )
         reader, answer = Reader(output), asyncio.get_running_loop().create_future()
         self.followed[number] = followed = _Followed(owner, output, answer, limits.replay_call)
         self._expect_more(followed)
@@ -84,11 +88,13 @@ class Following:
                 raise Refused(first.error)
         finally:
             if line is None:
+                reader.close()
                 self._leave(number)
         return line
 
     def _leave(self, number: int) -> None:
         followed = self.followed.pop(number)
+        followed.output.end(LOST)
         if followed.silence is not None:
             followed.silence.cancel()
         self._state.send(followed.owner, HangUp(self._state.name, number))
@@ -192,9 +198,9 @@ class Following:
                 task.cancel()
 
 
-def _replay(result: Result, caller: Caller) -> Line:
+def _replay(result: Result, caller: Caller, hold: Hold) -> Line:
     check_same_request(result.fingerprint, caller)
-    output = Output(len(result.stream))
+    output = Output(len(result.stream), Hold(hold.budget, hold.owner))
     output.begin(Reply(result.status, result.headers, result.body))
     output.write(result.stream)
     output.end()

@@ -4,6 +4,7 @@ Every call is finally either delivered or written off here, which is how wasted 
 """
 
 import asyncio
+from functools import partial
 from time import monotonic
 
 from gateway.calls.attempt import Caller
@@ -13,6 +14,7 @@ from gateway.calls.gossip import Gossip
 from gateway.calls.registry import Registry
 from gateway.config.schema import Limits
 from gateway.config.tenants import Coalesce
+from gateway.policy.budget import Budget, Hold
 from gateway.policy.history import Miss
 from gateway.policy.reasons import Reason, Refusal
 from gateway.policy.ticket import Ticket
@@ -24,9 +26,17 @@ ABANDONED = Refusal(Reason.CLIENT_TIMEOUT)
 
 class Keeper:
     def __init__(
-        self, limits: Limits, dispatcher: Dispatcher, state: State, gossip: Gossip, tally: Tally
+        self,
+        limits: Limits,
+        attempts: Budget,
+        dispatcher: Dispatcher,
+        state: State,
+        gossip: Gossip,
+        tally: Tally,
     ) -> None:
         self.registry = Registry(limits, self.let_go)
+        self._attempts = attempts
+        self._slots: dict[Call, Hold] = {}  # of orphans, which still need a replica's connection
         self._dispatcher = dispatcher
         self._state = state
         self._gossip = gossip
@@ -34,6 +44,7 @@ class Keeper:
         dispatcher.on_end = self._ended
 
     def opened(self, call: Call) -> None:
+        call.output.on_evict = partial(self._evict, call)
         if call.coalesce and call.request.caller.key:
             self.registry.add(call)
 
@@ -56,7 +67,9 @@ class Keeper:
         if not (call.coalesce and call.coalesce.grace and adoptable and worth_it):
             self.let_go(call)
             return
+        call.output.on_evict = partial(self._evict, call)
         if not call.ended:
+            self._take_slot(call)
             self._dispatcher.scheduler.orphan(ticket, monotonic())
             self._dispatcher.pump(self._dispatcher.scheduler.pools[ticket.pool])
         self._set_timer(call, pause + call.coalesce.grace)
@@ -65,6 +78,7 @@ class Keeper:
             self.registry.add(call)
 
     def adopted(self, call: Call) -> None:
+        self._release_slot(call)
         keyed = call.request.caller.key is not None
         if not (keyed and call.ended):
             self._set_timer(call, None)
@@ -101,7 +115,21 @@ class Keeper:
         if caller.key:
             history.note(caller.key, Miss(1, now, None))
 
+    def _evict(self, call: Call, refusal: Refusal) -> None:
+        self._dispatcher.end(call, refusal)
+        self.let_go(call)
+
+    def _take_slot(self, call: Call) -> None:
+        slot = Hold(self._attempts, call.request.hold.owner, lambda _: self.let_go(call))
+        self._slots[call] = slot
+        self._attempts.resize(slot, 1, cached=True)
+
+    def _release_slot(self, call: Call) -> None:
+        if slot := self._slots.pop(call, None):
+            slot.release()
+
     def _ended(self, call: Call) -> None:
+        self._release_slot(call)
         call.shrink()
         call.last_output = monotonic()
         key, reply = call.request.caller.key, call.output.reply

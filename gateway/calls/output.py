@@ -3,16 +3,22 @@
 While a retry could still want it from the start, all of it is kept. After that it is kept only as
 far back as its slowest reader. The writer waits for the fastest reader and never for the others:
 one that falls too far behind is cut off.
+
+Its hold on the memory budget covers the whole call: the request's body, what is stored here, and
+the readers' copies. If the hold is evicted, every reader is cut off.
 """
 
 import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gateway.policy.budget import Hold, OnEvict
 from gateway.policy.reasons import Reason, Refusal, Refused
 from gateway.wire.headers import Headers
 
-AHEAD = 256 * 1024  # how far the writer may run ahead of the fastest reader
+AHEAD = 256 * 1024  # the most that a reader is given at once, and so has in its socket's buffer
+CALL_BYTES = 32 * 1024  # for the objects, tasks and sockets of a call that is open
+SLACK = 4096  # held beyond the need, so that most writes leave the budget alone
 
 
 class Reply(NamedTuple):
@@ -23,7 +29,9 @@ class Reply(NamedTuple):
 
 
 class Output:
-    def __init__(self, max_lag: int) -> None:
+    def __init__(self, max_lag: int, hold: Hold, request_size: int = 0) -> None:
+        """`max_lag` bounds how far a reader is behind the fastest, and that behind the writer."""
+        self.on_evict: OnEvict | None = None
         self.reply: Reply | None = None
         self.ended = False
         self.error: Refusal | None = None
@@ -33,13 +41,23 @@ class Output:
         """Whether any of it has gone to a client."""
         self.size = 0
         self.readers: list[Reader] = []
-        self._max_lag = max_lag
+        self._max_lag = max(max_lag, AHEAD)
+        self._hold = hold
+        self._request_size = request_size
+        self._expected = 0
         self._bytes = bytearray()  # the last of `size`
         self._writer: asyncio.Future[None] | None = None
+        hold.on_evict = self._evicted
+
+    def expect(self, size: int) -> None:
+        """So many bytes of the reply have arrived, and cannot be written yet."""
+        self._expected = size
+        self.account()
 
     def begin(self, reply: Reply) -> None:
         self.reply = reply
         self.size = len(reply.body or b"")
+        self.expect(0)
         self._wake()
 
     def write(self, data: bytes) -> bool:
@@ -53,10 +71,14 @@ class Output:
             if not reader.offer(data):
                 wanted = True
         if not wanted:
-            self._bytes.clear()
+            if self._bytes or self._expected:
+                self._bytes.clear()
+                self.expect(0)
             return True
         self._bytes += data
-        return len(self._bytes) <= AHEAD or not self._trim()
+        keeping_up = len(self._bytes) <= AHEAD or not self._trim()
+        self.expect(0)
+        return keeping_up
 
     async def drained(self) -> bool:
         """Wait for the fastest reader to come near. True if that took any waiting."""
@@ -68,8 +90,24 @@ class Output:
 
     def end(self, error: Refusal | None = None) -> None:
         if not self.ended:
-            self.ended, self.error = True, error
+            self.ended, self.error, self._request_size = True, error, 0
+            self.expect(0)
             self._wake()
+
+    def account(self) -> None:
+        """Bring the hold into line with what is in memory."""
+        hold, unused = self._hold, self.ended and not self.readers
+        if unused and not self.retained:
+            self.on_evict = None  # which refers to the call, which refers to this
+            hold.release()
+            return
+        stored = self.size if self.reply and self.reply.body else len(self._bytes)
+        need = stored + len(self.readers) * min(stored, AHEAD)
+        if not unused:
+            need += CALL_BYTES + self._request_size + self._expected
+        if not need <= hold.size <= need + 2 * SLACK or not hold.size or hold.cached != unused:
+            hold.on_evict = self._evicted
+            hold.budget.resize(hold, need + SLACK, cached=unused)
 
     def content(self) -> bytes:
         return bytes(self._bytes)
@@ -80,6 +118,7 @@ class Output:
         data = bytes(self._bytes[at : at + AHEAD])
         if len(self.readers) == 1 and not self.retained:
             self._drop_before(position + len(data))
+            self.account()
         self.release_writer()
         return data
 
@@ -99,10 +138,16 @@ class Output:
                 if reader.position < fastest - self._max_lag:
                     reader.fail(Refusal(Reason.SLOW_READER, "far behind another attempt"))
             self._drop_before(min((r.position for r in self.readers if not r.error), default=0))
-        return self.size - fastest > AHEAD
+        return self.size - fastest > self._max_lag
 
     def _drop_before(self, position: int) -> None:
         del self._bytes[: max(len(self._bytes) - (self.size - position), 0)]
+
+    def _evicted(self, refusal: Refusal) -> None:
+        for reader in self.readers:
+            (reader.on_evict or reader.fail)(refusal)
+        if self.on_evict is not None:
+            self.on_evict(refusal)
 
     def _wake(self) -> None:
         for reader in self.readers:
@@ -119,10 +164,14 @@ class Reader:
         """Whether it has been given the status line."""
         self.complete = False
         """Whether it has been given a whole reply."""
+        self.on_evict: OnEvict | None = None
+        """In place of `fail`, for an attempt that may be waiting for its client."""
         self._output = output
         self._waiter: asyncio.Future[None] | None = None
         self._write: Callable[[bytes], bool] | None = None
         output.readers.append(self)
+        if output.size:
+            output.account()
 
     async def reply(self) -> Reply:
         """Waits for the first output."""
@@ -193,6 +242,7 @@ class Reader:
     def close(self) -> None:
         self._output.readers.remove(self)
         self._output.release_writer()
+        self._output.account()
 
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():

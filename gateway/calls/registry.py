@@ -41,6 +41,7 @@ class Registry:
         else:
             self.orphans.setdefault(caller.fingerprint, {})[call] = None
         call.output.retained = True
+        call.output.account()
         self._kept.setdefault(call.ticket.account.name, {})[call] = 0
         self.measure(call)
 
@@ -59,6 +60,7 @@ class Registry:
             if not self.orphans[caller.fingerprint]:
                 del self.orphans[caller.fingerprint]
         call.output.retained = False
+        call.output.account()
         return True
 
     def measure(self, call: Call) -> None:

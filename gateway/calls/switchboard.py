@@ -57,7 +57,7 @@ class Switchboard:
         if attempt.account.settings.coalescing and not self._scheduler.observing:
             line = self.join(caller)
             if line is None and self._state.shared:
-                line = await self.following.find(caller, self.policy.limits)
+                line = await self.following.find(caller, self.policy.limits, attempt.hold)
                 line = line or self.join(caller)  # a twin may have opened it meanwhile
             if line is not None:
                 return line
@@ -90,6 +90,8 @@ class Switchboard:
         caller, account, now = attempt.caller, attempt.account, monotonic()
         if not self.accepting:
             raise Refused(Refusal(Reason.SHUTTING_DOWN, retry_after=0.5))
+        if attempt.hold.evicted:
+            raise Refused(attempt.hold.budget.refusal)
         if miss and miss.crashes >= CONDEMNED:
             raise Refused.because(Reason.POISON)
         retry = Retry.NO
@@ -112,7 +114,7 @@ class Switchboard:
         if self._scheduler.observing:
             self._keeper.observe(ticket, caller, miss, coalesce)
             coalesce = None
-        output = Output(self.policy.limits.replay_call)
+        output = Output(self.policy.limits.replay_call, attempt.hold, size)
         call_id = f"{self._state.name}-{ticket.number}"
         call = Call(call_id, attempt, ticket, output, coalesce, number)
         call.crashes = miss.crashes if miss else 0

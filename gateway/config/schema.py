@@ -15,6 +15,8 @@ from gateway.config.units import Duration, Size
 ANONYMOUS = "anonymous"
 UNNAMED = "default"  # the pool of a gateway that has no policy file
 MiB = 2**20
+DEFAULT_MEMORY = 640 * MiB
+MEMORY_FACTOR = 3  # of the process's memory to its budget: copies in passing, and fragmentation
 
 
 def _printable(name: str) -> str:
@@ -84,6 +86,10 @@ class Queue(Section):
 
 
 class Limits(Section):
+    memory: Size | None = None
+    """All bodies and replies, from a request's first byte to its reply's last. The largest holder
+    in the lowest class gives way. Unset: 640MiB, or a third of the memory that the process may use
+    if that is less, plus whatever the other sizes here and `queue.max_bytes` were raised by."""
     body: Size = 32 * MiB
     """One request body, after decompression."""
     uploads: Size = 512 * MiB
@@ -210,6 +216,15 @@ class Policy(Section):
     def tenant_by_key(self) -> dict[str, str]:
         """Tenants' names, by the hashes of their keys."""
         return {k.get_secret_value(): name for name, t in self.tenants.items() for k in t.keys}
+
+    def memory_limit(self, cap: int) -> int:
+        """`limits.memory`, for a process that may use `cap` bytes."""
+        if self.limits.memory:
+            return self.limits.memory
+        sizes = [(size, getattr(Limits(), name)) for name, size in self.limits if size]
+        sizes.append((self.queue.max_bytes, Queue().max_bytes))
+        raised: int = sum(max(size - default, 0) for size, default in sizes)
+        return min(DEFAULT_MEMORY, cap // MEMORY_FACTOR) + raised
 
     @model_validator(mode="after")
     def _listeners_are_guarded(self) -> Self:

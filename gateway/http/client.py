@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import ssl
+import sys
 from collections import deque
 from functools import cache
 from time import monotonic
+from weakref import WeakSet
 
 from httptools import HttpResponseParser
 from yarl import URL
@@ -36,6 +38,20 @@ class Response(Message):
         return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
+class _Sockets:
+    """The process's connections to all replicas: one's idle ones must not starve another."""
+
+    def __init__(self) -> None:
+        self.limit = sys.maxsize
+        self.open = 0
+        self.clients = WeakSet[Client]()
+
+    def make_room(self) -> None:
+        if self.open >= self.limit:
+            for client in self.clients:
+                client.close()
+
+
 class Client:
     def __init__(self, url: str, host: str | None = None) -> None:
         """`host` is the name that the replica goes by, if its URL has only an address."""
@@ -45,6 +61,7 @@ class Client:
         self._host = host or self._url.host_port_subcomponent
         self._tls: ssl.SSLContext | None = None
         self._idle: deque[_Connection] = deque()  # the most recently used last
+        SOCKETS.clients.add(self)
 
     def trust(self, authority: ssl.SSLContext | None) -> None:
         if self._url.scheme == "https" and (tls := authority or _public_authorities()) != self._tls:
@@ -95,6 +112,8 @@ class Client:
 
     async def _connect(self) -> _Connection:
         url, name = self._url, URL(f"//{self._host}").raw_host if self._tls else None
+        SOCKETS.make_room()
+        SOCKETS.open += 1  # until `connection_made` counts it
         try:
             async with asyncio.timeout(self.connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(
@@ -107,7 +126,12 @@ class Client:
         except OSError as error:
             kind = Exhausted if error.errno in _EXHAUSTED else Unreachable
             raise kind(f"cannot connect: {str(error) or 'timed out'}") from None
+        finally:
+            SOCKETS.open -= 1
         return connection
+
+
+SOCKETS = _Sockets()
 
 
 class _Connection(Connection):
@@ -117,6 +141,7 @@ class _Connection(Connection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        SOCKETS.open += 1
         self.idle_since = 0.0
         self._keep_alive = False
         self._lost = ""
@@ -140,6 +165,7 @@ class _Connection(Connection):
         self._transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        SOCKETS.open -= 1
         response = self._incoming
         framed = "content-length" in response.headers or "transfer-encoding" in response.headers
         if response.status and not (framed or exc or self._lost):

@@ -1,11 +1,13 @@
 """A request or a response that is arriving: its headers, and a body that is read as it comes."""
 
 import asyncio
+import io
 from collections.abc import Callable
 
 from gateway.wire.headers import Fields, Headers
 
 READ_AHEAD = 2**17  # beyond this the socket is left unread, which holds the sender back
+SLICE = 2**14  # the most that a sink gets in one turn of the event loop, however small its events
 
 
 class Broken(Exception):
@@ -29,32 +31,45 @@ class Message:
     def exhausted(self) -> bool:
         return self.complete and not self._unread
 
-    def take(self) -> bytes:
+    def take(self, limit: int | None = None) -> bytes:
         """What has arrived of the body and has not been read."""
-        data = b"".join(self._parts)
-        if self._unread > READ_AHEAD and not self._transport.is_closing():
+        data, paused = b"".join(self._parts), self._unread > READ_AHEAD
+        if limit is not None and len(data) > limit:
+            data, self._parts = data[:limit], [data[limit:]]
+        else:
+            self._parts = []
+        self._unread -= len(data)
+        if paused and self._unread <= READ_AHEAD and not self._transport.is_closing():
             self._transport.resume_reading()
-        self._parts, self._unread = [], 0
         return data
 
     async def pour(self, sink: Callable[[bytes], bool]) -> None:
-        """Give `sink` the body as it comes, until that ends or `sink` returns False or raises.
+        """Give `sink` the body as it comes, until there is a reason to look at the message again.
 
-        It is called from the socket's own callback, so a token wakes no task.
+        That may be its end, or `sink` returning False or raising. It is called from the socket's
+        own callback, so a token wakes no task.
         """
-        if (not self._unread or sink(self.take())) and not self.complete:
+        while self._unread:
+            if not sink(self.take(SLICE)):
+                return
+            if self._unread:
+                await asyncio.sleep(0)
+        if not self.complete:
             self._sink = sink
             await self.news()
 
-    async def read_all(self, limit: int) -> bytes | None:
-        """The body, or None if it is longer than `limit`."""
-        parts = [self.take()]
-        size = len(parts[0])
-        while size <= limit and not self.complete:
-            await self.news()
-            parts.append(self.take())
-            size += len(parts[-1])
-        return b"".join(parts) if size <= limit else None
+    async def read_all(self, limit: int, on_size: Callable[[int], object] = int) -> bytes | None:
+        """The body, or None if it is longer than `limit`. `on_size` is told as it grows."""
+        if self.complete:
+            return self.take() if self._unread <= limit else None
+        with io.BytesIO() as body:
+            while body.tell() + self._unread <= limit:
+                body.write(self.take())
+                if self.complete:
+                    return body.getvalue()
+                on_size(body.tell())
+                await self.news()
+        return None
 
     def news(self) -> asyncio.Future[None]:
         """Done when more has arrived. If no more ever will, it raises `Broken`."""
@@ -66,7 +81,8 @@ class Message:
     # From its connection.
 
     def feed(self, data: bytes) -> None:
-        if self._sink and self._waiter and not self._waiter.done():  # or its reader was cancelled
+        # A waiter that is done was cancelled with its reader.
+        if self._sink and self._waiter and not self._waiter.done() and len(data) <= SLICE:
             try:
                 if not self._sink(data):
                     self.wake()

@@ -17,12 +17,13 @@ from urllib.parse import unquote, urlsplit
 from httptools import HttpParserUpgrade, HttpRequestParser
 
 from gateway.http.connection import MAX_LINE, Connection
+from gateway.http.listener import Listener, Peer
 from gateway.http.message import Broken, Request, head
 from gateway.http.writer import Writer
+from gateway.policy.descriptors import Connections
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 4096
 KEEP_ALIVE = 620.0
 """For a connection's next request, the first included, to have sent all its headers. It is longer
 than load balancers keep idle connections, so that they are the ones to close."""
@@ -35,14 +36,12 @@ type Handler = Callable[[Request, Writer], Awaitable[None]]
 
 @contextlib.asynccontextmanager
 async def serving(
-    handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None
-) -> AsyncIterator[None]:
+    handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None, peers: Connections[Peer]
+) -> AsyncIterator[Listener]:
     connections: set[_Connection] = set()
-    server = await asyncio.get_running_loop().create_server(
-        lambda: _Connection(handler, connections), sock=listener, ssl=tls, backlog=BACKLOG
-    )
+    server = Listener(listener, tls, peers, lambda peer: _Connection(handler, connections, peer))
     try:
-        yield
+        yield server
     finally:
         server.close()
         tasks, deadline = [c.stop() for c in connections], monotonic() + LAST_WORDS
@@ -56,8 +55,9 @@ async def serving(
 class _Connection(Connection):
     _incoming: Request
 
-    def __init__(self, handler: Handler, connections: set[_Connection]) -> None:
+    def __init__(self, handler: Handler, connections: set[_Connection], peer: Peer) -> None:
         super().__init__()
+        self._peer = peer
         self._handler = handler
         self._connections = connections
         self._target = b""
@@ -71,7 +71,7 @@ class _Connection(Connection):
         self._parser: HttpRequestParser | None = HttpRequestParser(self)
         self._incoming = Request(self._loop, self._transport)
         self._incoming.end()
-        self._writer = Writer(self._transport)
+        self._writer = Writer(self._transport, self._peer)
         self._connections.add(self)
         self._task = self._loop.create_task(self._serve())
         self._timer = self._loop.call_later(KEEP_ALIVE, self._close_if_idle)

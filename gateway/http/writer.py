@@ -6,12 +6,14 @@ from email.utils import formatdate
 from functools import lru_cache
 from http.client import responses
 
+from gateway.http.listener import Peer
 from gateway.http.message import Request, head
 from gateway.wire.headers import Headers
 
 
 class Writer:
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, peer: Peer) -> None:
+        self.peer = peer
         self.headers: Headers = []
         """To go with the answer, whatever it turns out to be."""
         self.keep_alive = True

@@ -90,7 +90,11 @@ QUEUED_BYTES = _gauge("queued_bytes", "", "Their bodies.")
 RUNNING = _gauge("running", "pool replica", "Calls that this gateway has on a replica.")
 ORPHANS = _gauge("orphans", "", "Waiting or running calls that no attempt is listening to.")
 OPEN_ATTEMPTS = _gauge("open_attempts", "", "HTTP requests that have not been answered in full.")
-UPLOAD_BYTES = _gauge("upload_bytes", "", "Request bodies that are still arriving.")
+CONNECTIONS = _gauge("connections", "", "Clients' connections, idle ones included.")
+MEMORY_BYTES = _gauge(
+    "memory_bytes", "", "Bodies and replies, as they count against limits.memory."
+)
+UPLOAD_BYTES = _gauge("upload_bytes", "", "Request bodies that are arriving, by declared length.")
 REPLAY_BYTES = _gauge("replay_bytes", "", "Output that is kept for retries.")
 
 OBJECTIVE = _view("objective_seconds", "tenant objective", "A tenant's slo.ttft or slo.tpot.")

@@ -34,6 +34,9 @@ def measure(core: Core) -> Samples:
     whole = {
         m.QUEUED_BYTES: core.scheduler.ledger.held.get(BYTES, 0),
         m.ORPHANS: sum(ticket.orphan for ticket in core.dispatcher.calls),
+        m.CONNECTIONS: core.resources.connections.count,
+        m.MEMORY_BYTES: core.resources.memory.used,
+        m.UPLOAD_BYTES: core.resources.uploads.used,
         m.REPLAY_BYTES: core.keeper.registry.bytes,
         m.POLICY_STALE: core.policy_error is not None,
         m.DEGRADED: core.state.health == "degraded",
@@ -45,6 +48,15 @@ def measure(core: Core) -> Samples:
     for family, value in whole.items():
         samples[family][()] = value
     return samples
+
+
+def forget_departed(core: Core) -> None:
+    """Drop the series of tenants, pools and replicas that have gone."""
+    replicas = core.fleet.members.keys()
+    samples = core.tally.samples
+    samples.keep_only(("tenant",), {"", *core.policy.effective})
+    samples.keep_only(("pool",), {*core.policy.pools, *(pool for pool, _ in replicas)})
+    samples.keep_only(("pool", "replica"), replicas)
 
 
 def objectives(policy: Policy) -> dict[Labels, float]:

@@ -10,7 +10,7 @@ import msgspec
 from gateway.core import Core
 from gateway.telemetry import families as m
 from gateway.telemetry.access_log import Record
-from gateway.telemetry.gauges import measure, objectives
+from gateway.telemetry.gauges import forget_departed, measure, objectives
 from gateway.telemetry.history import STEP, History, Past, combine
 from gateway.telemetry.samples import Samples
 from gateway.telemetry.status import series, status
@@ -35,6 +35,7 @@ class Observer:
             # A little into the next step, since a timer may fire a millisecond early.
             await asyncio.sleep(STEP - monotonic() % STEP + 0.01)
             self.history.record(measure(self._core), monotonic())
+            forget_departed(self._core)
 
     async def close(self) -> None:
         if self._spans:

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
+from operator import itemgetter
 
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
@@ -27,6 +28,15 @@ class Samples(defaultdict[Family, defaultdict[Labels, float]]):
 
     def total(self, family: Family) -> float:
         return sum(self[family].values())
+
+    def keep_only(self, names: Labels, known: Set[object]) -> None:
+        """Delete each series whose value of these labels, a tuple if several, is not `known`."""
+        for family, values in self.items():
+            if set(names) <= set(family.labels):
+                value_of = itemgetter(*map(family.labels.index, names))
+                if gone := set(map(value_of, values)) - known:
+                    for labels in [labels for labels in values if value_of(labels) in gone]:
+                        del values[labels]
 
     def snapshot(self) -> Samples:
         copy = Samples()

@@ -182,7 +182,8 @@ class Gateway:
         scheduler, gates = core.scheduler, [m.replica.gate for m in core.fleet.members.values()]
         held = {
             "attempts": proxy.open[()],
-            "uploads": proxy._intake._uploading[()],
+            "uploads": core.resources.uploads.used,
+            "slots": core.resources.attempts.used,
             "lines": dict(core.switchboard._live),
             "calls": len(core.dispatcher.calls),
             "waiting": scheduler.waiting or sum(len(p.queue) for p in scheduler.pools.values()),
@@ -201,7 +202,7 @@ class Gateway:
             await self.http.close()
             await until(self._at_rest, seconds=10)
         except AssertionError:
-            raise AssertionError(f"the gateway still holds {self.leaks()}") from None
+            raise AssertionError(f"the gateway still holds {self.leaks() or 'memory'}") from None
         finally:
             self.server._hurry = True
             await self.stop()
@@ -215,4 +216,6 @@ class Gateway:
         for call in kept:
             if call.timer is not None:  # one without a timer would never have gone by itself
                 keeper.let_go(call)
-        return not self.leaks() and not keeper.registry.bytes
+        return (
+            not self.leaks() and not keeper.registry.bytes and not self.core.resources.memory.used
+        )

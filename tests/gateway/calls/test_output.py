@@ -6,9 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.calls.output import Output, Reader, Reply
+from gateway.policy.account import Priority
+from gateway.policy.budget import Budget, Hold
 from gateway.policy.reasons import Reason, Refusal
 
 STREAM = Reply(200, [], None)
+
+
+def new_output():
+    budget = Budget(Reason.MEMORY_FULL, "limits.memory", print)
+    budget.limit = 2**20
+    return Output(100, Hold(budget, (Priority.NORMAL, "tenant")))
 
 
 async def read_whole(reader, stalls):
@@ -28,7 +36,7 @@ async def read_whole(reader, stalls):
     st.booleans(),
 )
 async def test_every_reader_gets_every_byte_once(writes, clients, retained):
-    output = Output(max_lag=100)
+    output = new_output()
     output.retained = retained
     readers = [asyncio.create_task(read_whole(Reader(output), stalls)) for stalls in clients]
     output.begin(STREAM)
@@ -43,7 +51,7 @@ async def test_every_reader_gets_every_byte_once(writes, clients, retained):
 
 
 async def test_output_that_nobody_has_heard_is_whole_for_whoever_adopts_it():
-    output = Output(max_lag=100)
+    output = new_output()
     timed_out = Reader(output)
     timed_out.fail(Refusal(Reason.CLIENT_TIMEOUT))
     output.begin(STREAM)

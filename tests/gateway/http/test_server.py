@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from gateway.http import server
 from gateway.http.connection import MAX_FRAMING, MAX_HEADERS, MAX_LINE, Connection
 from gateway.http.message import Broken
+from gateway.policy.descriptors import Connections
 from tests.gateway.waiting import PATIENCE, until
 
 GET = b"GET /a HTTP/1.1\r\nHost: h\r\n"
@@ -58,7 +59,7 @@ async def serving():
     listener, echo = socket.create_server(("127.0.0.1", 0)), Echo()
     echo.listener = listener
     echo.connect = lambda: asyncio.open_connection(*listener.getsockname())
-    async with server.serving(echo, listener, None):
+    async with server.serving(echo, listener, None, Connections(1000)):
         yield echo
 
 
