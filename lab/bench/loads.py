@@ -17,7 +17,7 @@ from lab.bench.rig import Front, Rig
 from lab.fleet.replicas import MODEL
 from lab.load.client import bearer
 from lab.load.prompts import Prompts
-from lab.scenario.plan import Call
+from lab.scenario.call import Call
 from lab.tasks import together
 
 CHAT = "/v1/chat/completions"

@@ -15,10 +15,11 @@ import psutil
 from lab.errors import LabError
 from lab.fleet.gateways import Gateway, Policy, merged
 from lab.fleet.metrics import read_metrics
-from lab.fleet.peers import start_peer
+from lab.fleet.peers import Backends, start_peer
 from lab.fleet.processes import Child, Processes, free_port, module, url_of
 from lab.fleet.replicas import MODEL
 from lab.load.client import KEEP_ALIVE
+from lab.scenario.call import Call
 from lab.scenario.schema import Arm
 
 # Loose enough that a pause of the machine drops no call. Their values do not change their cost.
@@ -73,8 +74,9 @@ class Rig:
             child = self.measured.start(name, program("relay", port, *map(url_of, ports)))
             await self.measured.ready(child, f"{url_of(port)}/health")
             return Front(child, url_of(port), url_of(ports[0]), keys)
-        peer = await start_peer(self.measured, Arm.model_validate({"via": name}), ports)
-        if key := peer.headers("normal").get("authorization"):
+        backends = Backends(list(map(url_of, ports)))
+        peer = await start_peer(self.measured, Arm.model_validate({"via": name}), backends)
+        if key := peer.hints.headers(Call("", 1, 1)).get("authorization"):
             keys = [key.removeprefix("Bearer ")]
         return Front(peer.child, peer.url, url_of(ports[0]), keys)
 

@@ -4,7 +4,6 @@ import asyncio
 from contextlib import suppress
 from itertools import count, takewhile
 from random import Random
-from time import monotonic
 
 from lab.drill.stage import Stage
 from lab.drill.watch import Watch
@@ -13,6 +12,7 @@ from lab.scenario.schema import Event
 from lab.tasks import together
 
 _STOP_PATIENCE = 60  # seconds from SIGTERM to SIGKILL, as a deployment would allow
+_POLL = 0.02
 _HEALTH_CHECK = 0.25  # how long a load balancer goes on sending to a gateway that is stopping
 
 
@@ -26,6 +26,10 @@ class Director:
         self.curtain = asyncio.Event()  # once set, what has begun is finished and no more begins
         self.log: list[tuple[float, str]] = []
         self.missed: list[str] = []
+        self._streams = 0
+
+    def stream_began(self) -> None:
+        self._streams += 1
 
     async def play(self, events: list[Event], duration: float) -> None:
         await together(self._repeat(n, event, duration) for n, event in enumerate(events))
@@ -34,13 +38,19 @@ class Director:
         if event.do in ("reload", "restart_gateways") and not self._stage.gateways:
             self.missed.append(f"'{event.do}' was not played, as this arm has no Tidegate")
             return
-        rng = Random(f"{self._seed}/{number}")
+        rng, clock = Random(f"{self._seed}/{number}"), self._watch.clock
         again = count(event.at + event.every, event.every) if event.every else ()
         for at in (event.at, *takewhile(lambda at: at < duration, again)):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.curtain.wait(), self._watch.start + at - monotonic())
+                await asyncio.wait_for(self.curtain.wait(), clock.wall(at - clock.now()))
+            while self._streams < event.streams and not self.curtain.is_set():
+                await asyncio.sleep(_POLL)
             if self.curtain.is_set():
-                if at == event.at:
+                if self._streams < event.streams:
+                    self.missed.append(
+                        f"'{event.do}' was not played: only {self._streams} streams began"
+                    )
+                elif at == event.at:
                     self.missed.append(f"'{event.do}' was due at {at:g} s, after the last call")
                 return
             replicas = self._stage.replicas
@@ -57,13 +67,14 @@ class Director:
                     await self._break(rng.choice(chosen), event)
 
     def _note(self, what: str) -> None:
-        self.log.append((monotonic() - self._watch.start, what))
+        self.log.append((self._watch.clock.now(), what))
 
     async def _break(self, replica: Replica, event: Event) -> None:
         async with self._locks[replica]:
             if not replica.child.alive:
                 return
             if event.do == "kill":
+                await self._stage.call_up_standby()
                 await self._watch.scrape(replica.url)  # its counters die with it
                 replica.kill()
             else:
@@ -71,7 +82,7 @@ class Director:
             self._note(event.do)
             if event.lasts is None:
                 return
-            await asyncio.sleep(event.lasts)
+            await self._watch.clock.sleep(event.lasts)
             if event.do == "kill":
                 await self._restart(replica)
             else:
@@ -83,15 +94,12 @@ class Director:
         await replica.start()
 
     async def _upgrade(self, replica: Replica) -> None:
-        """A drain holds for all gateways, so one is told. A peer is told nothing."""
         async with self._locks[replica], self._gateways:
             self._note("upgrade")
-            for gateway in self._stage.gateways[:1]:
-                await gateway.command("drain", replica.url)
+            await self._stage.tell_gateways("drain", [replica.url])
             await self._watch.scrape(replica.url)
             await self._restart(replica)
-            for gateway in self._stage.gateways[:1]:
-                await gateway.command("undrain", replica.url)
+            await self._stage.tell_gateways("undrain", [replica.url])
 
     async def _reload(self) -> None:
         async with self._gateways:
@@ -100,15 +108,15 @@ class Director:
                 self._note("reload")
 
     async def _restart_gateways(self) -> None:
-        doors = self._stage.doors
+        in_rotation = self._stage.front_urls
         async with self._gateways:
             for gateway in self._stage.gateways:
                 self._note("restart gateway")
                 stopping = asyncio.create_task(gateway.child.stop(_STOP_PATIENCE))
                 await asyncio.sleep(_HEALTH_CHECK)
-                if len(doors) > 1:
-                    doors.remove(gateway.url)
+                if len(in_rotation) > 1:
+                    in_rotation.remove(gateway.url)
                 await stopping
                 await gateway.start()
-                if gateway.url not in doors:
-                    doors.append(gateway.url)
+                if gateway.url not in in_rotation:
+                    in_rotation.append(gateway.url)

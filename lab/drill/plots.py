@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lab.drill.results import Results
 from lab.drill.score import Score
-from lab.drill.session import Results
 from lab.report.style import BLUE, GREEN, GREY, RED, YELLOW, tidy
 
 _FATES = {"on_time": GREEN, "late": YELLOW, "refused": BLUE, "failed": RED}

@@ -1,23 +1,24 @@
-"""One run: start the stage, play the calls and the events, and keep everything that was seen."""
+"""One run on a stage: play the calls and the events, and keep everything that was seen."""
 
 import asyncio
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from time import monotonic
+from dataclasses import dataclass, field
 
+from lab.clock import Clock
 from lab.drill.events import Director
-from lab.drill.stage import Target, stage_at, start_stage
+from lab.drill.stage import Stage
 from lab.drill.watch import Sample, Watch
 from lab.fleet.processes import Processes
-from lab.load.client import Client, Record
-from lab.load.loops import open_loop
+from lab.load.client import Client
+from lab.load.loops import open_loop, user_loops
+from lab.load.record import Record
 from lab.scenario.plan import Plan
-from lab.scenario.schema import Arm, Scenario
+from lab.scenario.schema import Scenario
 from lab.tasks import together
 
 _MOST_SAMPLES = 300  # more would not show in a plot
+_QUIET_WITHIN = 10  # seconds, for engines to drop what an earlier run left on them
 
 
 @dataclass(frozen=True)
@@ -30,48 +31,58 @@ class Observations:
     front_cpu: float
     dead: list[str]  # servers that had exited by themselves, or did not answer, at the end
     left_over: dict[str, float] | None  # gauges that did not return to zero
+    warm_up_counters: dict[str, float] = field(default_factory=dict)
+    busy_before: bool = False  # the engines had other work when the run began
 
 
 async def run(
+    processes: Processes,
+    stage: Stage,
     scenario: Scenario,
-    arm: Arm | Target,
     plan: Plan,
     seed: int,
-    folder: Path,
     progress: Callable[[Record], object],
 ) -> Observations:
     records: list[Record] = []
+    clock = Clock(scenario.speedup)
+    watch = Watch(processes, stage, clock)
+    director = Director(stage, watch, seed)
+    client = Client(
+        stage.route,
+        stage.headers,
+        stage.prompts,
+        seed,
+        clock,
+        stage.hints,
+        plan.duration,
+        director.stream_began,
+    )
 
     def done(record: Record) -> None:
         records.append(record)
         progress(record)
-        if len(records) == len(plan.calls):
-            director.curtain.set()
 
-    async with Processes(folder) as processes:
-        if isinstance(arm, Target):
-            stage = await stage_at(processes, scenario, arm)
-        else:
-            stage = await start_stage(processes, scenario, arm)
-        watch = Watch(processes, stage)
-        director = Director(stage, watch, seed)
-        gc.freeze()  # or each collection would walk the whole plan, and delay calls that are due
-        await watch.sample()
-        watch.start = monotonic()
-        interval = max(0.5 * scenario.time_scale, plan.duration / _MOST_SAMPLES)
-        sampling = asyncio.create_task(watch.run(interval))
-        try:
-            async with Client(stage.route, stage.headers, stage.prompts, seed) as client:
-                load = open_loop(client, plan.calls, watch.start, done)
-                await together([load, director.play(scenario.events, plan.duration)])
-        finally:
-            sampling.cancel()
-            gc.unfreeze()
-        deadline = monotonic() + scenario.settle
-        while (left_over := await watch.left_over()) and monotonic() < deadline:
-            await asyncio.sleep(0.25)
-        dead = {child.name for child in stage.fronts if not child.alive} | set(watch.silent)
-        dead |= {replica.child.name for replica in stage.replicas if replica.crashed}
+    async def load() -> None:
+        await together(
+            [open_loop(client, plan.calls, done), user_loops(client, plan, scenario.drain, done)]
+        )
+        director.curtain.set()
+
+    busy_before = bool(await watch.until_idle(_QUIET_WITHIN))
+    gc.freeze()  # or each collection would walk the whole plan, and delay calls that are due
+    await watch.begin()
+    interval = max(0.5 * scenario.time_scale * scenario.speedup, plan.duration / _MOST_SAMPLES)
+    sampling = asyncio.create_task(watch.run(interval))
+    try:
+        async with client:
+            events = director.play(scenario.events, plan.duration)
+            await together([load(), events, watch.warm_up(scenario.warm_up)])
+    finally:
+        sampling.cancel()
+        gc.unfreeze()
+    left_over = await watch.until_idle(scenario.settle)
+    dead = {child.name for child in stage.fronts if not child.alive} | set(watch.silent)
+    dead |= {replica.child.name for replica in stage.replicas if replica.crashed}
     return Observations(
         records=records,
         samples=watch.samples,
@@ -81,4 +92,6 @@ async def run(
         front_cpu=watch.front_cpu,
         dead=sorted(dead),
         left_over=left_over,
+        warm_up_counters=watch.warm_up_totals,
+        busy_before=busy_before,
     )

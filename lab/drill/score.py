@@ -1,19 +1,24 @@
-"""The figures of one run. Every call counts: one that was refused, failed or timed out is lost."""
+"""The figures of one run. Every call counts: one that was refused, failed or timed out is lost.
+
+Only a call that was still open when its closed loop was stopped has no fate, and is counted apart.
+"""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lab.drill.closed_loops import LoopScore, score_loops
 from lab.drill.run import Observations
 from lab.drill.watch import Sample
-from lab.load.client import Record
+from lab.load.record import Record
 from lab.report.spread import Spread, spread
 from lab.scenario.plan import Plan
 from lab.scenario.schema import Objective, Scenario
 
 SIZES = {"under 1k": 1000, "1k-4k": 4000, "over 4k": math.inf}  # tokens in and out
 _LAG_LIMIT = 0.05  # seconds at p99; more would show in the latencies that are reported
+_SLIP_LIMIT = 0.01  # of the run
 _BINS = 60
 
 
@@ -54,6 +59,8 @@ class Score:
     phases: dict[str, Tally]
     tenants: dict[str, Tally]
     sizes: dict[str, Tally]
+    shapes: dict[str, Tally]
+    loops: dict[str, LoopScore]  # by tenant
     outcomes: dict[str, int]  # of calls, by their last attempt
     failed_attempts: dict[str, int]  # by reason
     attempts_per_call: float
@@ -81,29 +88,32 @@ def on_time(record: Record, slo: Objective | None) -> bool:
         started = record.first_token <= (ttft or record.call.timeout)
         return started and (record.per_token or 0) <= (tpot or math.inf)
     # An unstreamed call shows only its total time, so it needs both parts of an objective.
-    allowed = ttft + tpot * (record.output_tokens - 1) if ttft and tpot else record.call.timeout
+    allowed = ttft + tpot * record.later_tokens if ttft and tpot else record.call.timeout
     return record.latency <= allowed
 
 
-def wasted(records: Iterable[Record], counters: dict[str, float]) -> float | None:
+def wasted(records: Sequence[Record], counters: dict[str, float]) -> float | None:
     """The share of the tokens that the engines computed beyond one execution per delivered call."""
-    prompts, outputs = counters.get("prompt_tokens_total"), counters.get("generation_tokens_total")
-    if not prompts or outputs is None:  # llama.cpp has only the first under these names
+    cached = counters.get("prompt_tokens_cached_total", 0)
+    prompts = counters.get(
+        "prompt_tokens_computed_total", counters.get("prompt_tokens_total", 0) - cached
+    )
+    outputs = counters.get("generation_tokens_total")  # llama.cpp has none under this name
+    if prompts <= 0 or outputs is None or any(record.outcome == "unfinished" for record in records):
         return None
+    delivered = [record for record in records if record.delivered]
+    hits = [(r.usage and r.usage.cached_tokens, r.call.context) for r in delivered]
     # A cache hit on a prefix that is shared on purpose was no work. Any other hit is on what an
     # aborted execution of the same call computed, and makes that work useful after all.
-    needed = sum(
-        record.tokens - min(record.usage.cached_tokens if record.usage else 0, record.call.context)
-        for record in records
-        if record.delivered
-    )
-    return max(0, 1 - needed / (prompts + outputs))
+    if any(found is not None for found, _ in hits):
+        cached = sum(min(found or 0, shared) for found, shared in hits)
+    return max(0, 1 - (sum(record.tokens for record in delivered) - cached) / (prompts + outputs))
 
 
 class _Scorer:
     def __init__(self, scenario: Scenario, plan: Plan, records: list[Record]) -> None:
         self._tenants, self._records = scenario.tenants, records
-        ends = [record.call.at + record.latency for record in records if record.delivered]
+        ends = [record.ended for record in records if record.delivered]
         self.makespan = max(plan.duration, *ends, 1e-3)
         self.span = plan.duration or self.makespan  # calls sent at once have no period of load
 
@@ -155,8 +165,27 @@ def _size(record: Record) -> str:
     return next(name for name, limit in SIZES.items() if record.call.size < limit)
 
 
+def _warnings(scenario: Scenario, seen: Observations, lag: Spread, length: float) -> Iterator[str]:
+    """What makes the figures less than they seem."""
+    yield from (f"{server} was not answering at the end: see its log" for server in seen.dead)
+    yield from seen.missed
+    if seen.busy_before:
+        yield "the engines had other work when the run began"
+    if lag.p99 and lag.p99 > _LAG_LIMIT * scenario.time_scale:
+        yield f"the load generator fell behind, by {lag.p99 * 1000:.0f} ms at p99"
+    slip = seen.counters.get("schedule_slip_seconds_total", 0) * scenario.speedup
+    if (share := slip / scenario.fleet.replicas / length) > _SLIP_LIMIT:
+        yield f"the timing model ran {share:.0%} slow for lack of CPU; a lower 'speedup' may help"
+    for event in scenario.events:
+        at = next((at for at, what in seen.events if event.streams and what == event.do), 0)
+        if early := sum(record.ended < at for record in seen.records):
+            yield f"{early} of the calls had ended before the '{event.do}'"
+
+
 def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observations) -> Score:
-    records, counters = seen.records, seen.counters
+    records = [record for record in seen.records if record.outcome != "unfinished"]
+    counters, made = seen.counters, len(seen.records) or 1
+    warm = {key: value - seen.warm_up_counters.get(key, 0) for key, value in counters.items()}
     scorer = _Scorer(scenario, plan, records)
     total = scorer.tally(records)
     phases: dict[str, float] = defaultdict(float)
@@ -164,13 +193,9 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
         phases[phase] += end - start
     failures = [failure for record in records for failure in record.failures]
     executions = counters.get("executions_total")
-    queries = counters.get("prefix_cache_queries_total")
+    queries = warm.get("prefix_cache_queries_total")
     # Calls sent at once cannot all leave at once; only calls with a time of their own can be late.
     lag = spread(record.lag for record in records if phases[record.call.phase])
-    warnings = [f"{server} was not answering at the end: see its log" for server in seen.dead]
-    warnings += seen.missed
-    if lag.p99 and lag.p99 > _LAG_LIMIT * scenario.time_scale:
-        warnings.append(f"the load generator fell behind, by {lag.p99 * 1000:.0f} ms at p99")
     return Score(
         arm=name,
         seed=seed,
@@ -178,19 +203,23 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
         phases=scorer.split(phases, lambda record: record.call.phase),
         tenants=scorer.split(dict.fromkeys(scenario.tenants, 0), lambda record: record.call.group),
         sizes=scorer.split(dict.fromkeys(SIZES, 0), _size),
+        shapes=scorer.split(
+            dict.fromkeys([*scenario.shapes, "trace"], 0), lambda record: record.call.shape
+        ),
+        loops=score_loops(scenario, plan, seen.records),
         outcomes=dict(Counter(record.outcome for record in records)),
         failed_attempts=dict(Counter(failure.reason for failure in failures).most_common()),
-        attempts_per_call=sum(record.attempts for record in records) / len(records),
+        attempts_per_call=sum(record.attempts for record in records) / (len(records) or 1),
         throughput=total.delivered / scorer.makespan,
         refusal_latency=spread(f.took for f in failures if f.outcome == "refused"),
-        executions_per_call=None if executions is None else executions / len(records),
-        wasted=wasted(records, counters),
+        executions_per_call=None if executions is None else executions / made,
+        wasted=wasted(seen.records, counters),
         preemptions=counters.get("num_preemptions_total"),
-        prefix_hit_rate=counters.get("prefix_cache_hits_total", 0) / queries if queries else None,
+        prefix_hit_rate=warm.get("prefix_cache_hits_total", 0) / queries if queries else None,
         left_over=seen.left_over,
         front_cpu=seen.front_cpu,
         generator_lag=lag,
-        warnings=warnings,
+        warnings=list(_warnings(scenario, seen, lag, scorer.makespan)),
         timeline=scorer.timeline(plan.duration),
         samples=seen.samples,
         events=seen.events,

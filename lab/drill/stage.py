@@ -1,7 +1,7 @@
 """What a drill runs against: replicas, what stands in front of them, and where attempts go."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from random import Random
 
@@ -10,15 +10,18 @@ import aiohttp
 from lab.errors import LabError
 from lab.fleet.gateways import Gateway, api_keys, merged, policy_for, start_redis
 from lab.fleet.metrics import read_metrics
-from lab.fleet.peers import start_peer
+from lab.fleet.peers import KEY_VARIABLE, Backends, start_peer
 from lab.fleet.processes import Child, Processes
-from lab.fleet.replicas import MODEL, Replica, arguments, start_replicas
-from lab.load.client import bearer
+from lab.fleet.replicas import Replica
+from lab.fleet.supply import Engines
+from lab.load.client import Hints, bearer
 from lab.load.prompts import Prompts
-from lab.scenario.plan import Call, members
+from lab.scenario.call import Call
 from lab.scenario.schema import Arm, Scenario
 from lab.scenario.variants import engines
 from lab.tasks import together
+
+_VLLM_PRIORITIES = {"high": 0, "normal": 1, "low": 2}  # lower goes first
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,12 @@ class Stage:
     prompts: Prompts
     headers: dict[str, dict[str, str]]  # by tenant
     engines: Sequence[str]
-    doors: list[str] = field(default_factory=list)  # the fronts that are in rotation
+    front_urls: list[str] = field(default_factory=list)  # those that are in rotation
     replicas: Sequence[Replica] = ()
     gateways: Sequence[Gateway] = ()
     peer: Child | None = None
+    hints: Hints = field(default_factory=Hints)
+    standby: int = 0  # so many of the engines, the last, are to get no call yet
 
     def __post_init__(self) -> None:
         self._rng, self._turn = Random(0), count()
@@ -50,9 +55,17 @@ class Stage:
 
     def route(self, call: Call) -> str:
         """A random front, as a load balancer would pick; without one, each replica in turn."""
-        if self.doors and not call.bypass:
-            return self._rng.choice(self.doors)
-        return self.engines[next(self._turn) % len(self.engines)]
+        if self.front_urls and not call.bypass:
+            return self._rng.choice(self.front_urls)
+        return self.engines[next(self._turn) % (len(self.engines) - self.standby)]
+
+    async def tell_gateways(self, verb: str, urls: Sequence[str]) -> None:
+        """A drain holds for all gateways, so one is told. A peer is told nothing."""
+        await together(gateway.command(verb, url) for gateway in self.gateways[:1] for url in urls)
+
+    async def call_up_standby(self) -> None:
+        urls, self.standby = self.engines[len(self.engines) - self.standby :], 0
+        await self.tell_gateways("undrain", urls)
 
 
 async def stage_at(processes: Processes, scenario: Scenario, target: Target) -> Stage:
@@ -68,29 +81,54 @@ async def stage_at(processes: Processes, scenario: Scenario, target: Target) -> 
     headers = {
         member: bearer(target.keys.get(name))
         for name, tenant in scenario.tenants.items()
-        for member in members(name, tenant)
+        for member in tenant.members(name)
     }
-    prompts = Prompts(target.model, False, scenario.bytes_per_token)
+    prompts = Prompts(target.model, False, scenario.bytes_per_token or 1)
     return Stage(prompts, headers, target.engines, [target.url])
 
 
-async def start_stage(processes: Processes, scenario: Scenario, arm: Arm) -> Stage:
-    replicas = await start_replicas(processes, [arguments(e) for e in engines(scenario.fleet)])
-    prompts = Prompts(MODEL, scenario.simulated, scenario.bytes_per_token)
-    headers = {tenant: bearer(key) for tenant, key in api_keys(scenario).items()}
-    stage = Stage(prompts, headers, [r.url for r in replicas], replicas=replicas)
+async def start_stage(processes: Processes, scenario: Scenario, arm: Arm, fleet: Engines) -> Stage:
+    keys = api_keys(scenario)
+    stage = Stage(
+        fleet.prompts,
+        {tenant: bearer(key) for tenant, key in keys.items()},
+        fleet.urls,
+        replicas=fleet.replicas,
+        standby=scenario.fleet.standby,
+    )
+    if fleet.key and arm.via not in ("tidegate", "haproxy"):  # the others pass the client's on
+        stage.headers = {tenant: bearer(fleet.key) for tenant in keys}
     if arm.via == "tidegate":
-        shared = await start_redis(processes) if scenario.gateways > 1 else {}
-        policy = merged(policy_for(scenario, stage.engines) | shared, arm.policy)
-        stage.gateways = [
-            Gateway(processes, f"gateway-{index}", policy) for index in range(scenario.gateways)
-        ]
-        await together(gateway.start() for gateway in stage.gateways)
-        stage.doors = [gateway.url for gateway in stage.gateways]
+        stage.gateways = await _start_gateways(processes, scenario, arm, fleet)
+        stage.front_urls = [gateway.url for gateway in stage.gateways]
+        await stage.tell_gateways("drain", fleet.urls[len(fleet.urls) - stage.standby :])
     elif arm.via != "direct":
-        stage.peer, url, wanted = await start_peer(processes, arm, [r.port for r in replicas])
-        stage.doors = [url]
-        for name, tenant in scenario.tenants.items():
-            for member in members(name, tenant):
-                headers[member] |= wanted(tenant.priority)
+        backends = Backends(
+            fleet.urls, fleet.prompts.model, fleet.key, stage.standby, scenario.speedup
+        )
+        stage.peer, url, stage.hints = await start_peer(processes, arm, backends)
+        stage.front_urls = [url]
+    if any(engine.scheduling_policy == "priority" for engine in engines(scenario.fleet)):
+        others = stage.hints.fields
+        stage.hints = replace(
+            stage.hints,
+            fields=lambda call: {**others(call), "priority": _VLLM_PRIORITIES[call.priority]},
+        )
     return stage
+
+
+async def _start_gateways(
+    processes: Processes, scenario: Scenario, arm: Arm, fleet: Engines
+) -> list[Gateway]:
+    model = fleet.prompts.model
+    policy = policy_for(scenario, fleet.urls, model)
+    if fleet.key:
+        policy["pools"][model]["api_key"] = f"${{{KEY_VARIABLE}}}"
+    if scenario.gateways > 1:
+        policy |= await start_redis(processes)
+    policy, env = merged(policy, arm.policy), {KEY_VARIABLE: fleet.key or ""}
+    gateways = [
+        Gateway(processes, f"gateway-{n}", policy, env=env) for n in range(scenario.gateways)
+    ]
+    await together(gateway.start() for gateway in gateways)
+    return gateways

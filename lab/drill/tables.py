@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from lab.drill.closed_loops import LoopScore
 from lab.drill.score import Score, Tally
 from lab.report.tables import Column, Table, ms, tabulate
 
@@ -69,17 +70,29 @@ _PART: list[Column[Tally]] = [
     Column("median s", lambda part: part.median_latency, ".2f", "never"),
     Column("tokens served", lambda part: part.tokens),
 ]
+_LOOP: list[Column[LoopScore]] = [
+    Column("calls a minute", lambda loop: loop.calls_per_minute, ".1f"),
+    Column("fewest by one user", lambda loop: loop.fewest_calls),
+    Column("longest wait s", lambda loop: loop.longest_wait),
+    Column("prompt tokens/s", lambda loop: loop.prompt_tokens_per_s),
+    Column("output tokens/s", lambda loop: loop.output_tokens_per_s),
+    Column("lost", lambda loop: loop.lost),
+    Column("unfinished", lambda loop: loop.unfinished),
+]
 
 
 def tables(arms: Mapping[str, Sequence[Score]]) -> Iterator[Table]:
     rows: dict[tuple[str, ...], Sequence[Score]] = {(arm,): runs for arm, runs in arms.items()}
+    if loops := _split(arms, lambda run: run.loops):
+        yield tabulate("Closed loops", ["arm", "tenant"], loops, _LOOP)
     yield tabulate("Delivery", ["arm"], rows, _DELIVERY)
+    yield from _parts(arms, "tenant", lambda run: run.tenants)
     losses = [_count(text, lambda run: run.outcomes, key) for key, text in _LOSSES.items()]
     yield tabulate("Lost calls, by their last attempt", ["arm"], rows, losses)
     yield tabulate("Latency, in milliseconds", ["arm"], rows, _LATENCY)
     yield tabulate("Work", ["arm"], rows, _WORK)
     yield from _parts(arms, "phase", lambda run: run.phases)
-    yield from _parts(arms, "tenant", lambda run: run.tenants)
+    yield from _parts(arms, "shape", lambda run: run.shapes)
     yield from _parts(arms, "size", lambda run: run.sizes)
     reasons: dict[tuple[str, ...], list[int]] = {
         (arm, reason): [run.failed_attempts.get(reason, 0) for run in runs]
@@ -93,10 +106,17 @@ def tables(arms: Mapping[str, Sequence[Score]]) -> Iterator[Table]:
 def _parts(
     arms: Mapping[str, Sequence[Score]], kind: str, parts: Callable[[Score], dict[str, Tally]]
 ) -> Iterator[Table]:
-    rows: dict[tuple[str, ...], list[Tally]] = {}
+    rows = _split(arms, parts)
+    if len({name for _, name in rows}) > 1:
+        yield tabulate(f"By {kind}", ["arm", kind], rows, _PART)
+
+
+def _split[T](
+    arms: Mapping[str, Sequence[Score]], parts: Callable[[Score], dict[str, T]]
+) -> dict[tuple[str, ...], list[T]]:
+    rows: dict[tuple[str, ...], list[T]] = {}
     for arm, runs in arms.items():
         for run in runs:
-            for name, tally in parts(run).items():
-                rows.setdefault((arm, name), []).append(tally)
-    if len(rows) > len(arms):
-        yield tabulate(f"By {kind}", ["arm", kind], rows, _PART)
+            for name, part in parts(run).items():
+                rows.setdefault((arm, name), []).append(part)
+    return rows

@@ -4,11 +4,11 @@ import asyncio
 import json
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
-from time import monotonic
+from dataclasses import dataclass, replace
 
 import psutil
 
+from lab.clock import Clock
 from lab.drill.stage import Stage
 from lab.fleet.metrics import read_metrics
 from lab.fleet.processes import Processes
@@ -32,14 +32,15 @@ class Sample:
 class Watch:
     """Samples a stage. `totals` holds each counter's growth, summed over replicas and restarts."""
 
-    def __init__(self, processes: Processes, stage: Stage) -> None:
+    def __init__(self, processes: Processes, stage: Stage, clock: Clock) -> None:
         self._processes, self._stage = processes, stage
         self._latest: dict[str, dict[str, float]] = {}
         self._cpu: dict[int, tuple[float, float]] = {}  # by process: at first sight, at last
         self._has_gauges = bool(stage.gateways)
-        self.start = monotonic()
+        self.clock = clock
         self.samples: list[Sample] = []
         self.totals: dict[str, float] = {}
+        self.warm_up_totals: dict[str, float] = {}
         self.silent: list[str] = []  # gateways that did not answer for the latest sample
 
     @property
@@ -48,11 +49,30 @@ class Watch:
 
     async def run(self, interval: float) -> None:
         while True:
-            await asyncio.sleep(interval)
-            await self.sample(interval)  # a hung replica must not hold up the others' samples
+            await self.clock.sleep(interval)
+            await self.sample(self.clock.wall(interval))  # a hung replica must not hold up the rest
+
+    async def begin(self) -> None:
+        """Start the clock, and count from here."""
+        first = await self.sample()
+        self.samples, self.totals = [replace(first, at=0)], dict.fromkeys(self.totals, 0)
+        self.clock.reset()
+
+    async def warm_up(self, seconds: float) -> None:
+        if seconds:
+            await self.clock.sleep_until(seconds)
+            await together(map(self.scrape, self._stage.engines))
+            self.warm_up_totals = dict(self.totals)
+
+    async def until_idle(self, patience: float) -> dict[str, float] | None:
+        """Wait for the gauges to be back at zero, and name those that are not."""
+        deadline = self.clock.now() + patience
+        while (left_over := await self._left_over()) and self.clock.now() < deadline:
+            await asyncio.sleep(0.25)
+        return left_over
 
     async def sample(self, patience: float | None = None) -> Sample:
-        at = monotonic() - self.start
+        at = self.clock.now()
         engines = await together(self.scrape(url, patience) for url in self._stage.engines)
         self._has_gauges |= any("num_requests_running" in engine for engine in engines)
         gateways = self._stage.gateways
@@ -69,7 +89,7 @@ class Watch:
         self.samples.append(sample)
         return sample
 
-    async def left_over(self) -> dict[str, float] | None:
+    async def _left_over(self) -> dict[str, float] | None:
         """Take a sample, and name the gauges that are not back at zero. None if none is served."""
         sample = await self.sample()
         if not self._has_gauges:

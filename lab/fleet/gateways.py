@@ -1,17 +1,17 @@
 """Tidegate as processes: the policy that a scenario implies, and a Redis to share it on."""
 
 import asyncio
-import shutil
 import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
 
+from gateway.config.tenants import Coalesce, Tenant
+from gateway.config.units import format_duration
 from lab.errors import LabError
-from lab.fleet.processes import HOST, Child, Processes, free_port, module, url_of
+from lab.fleet.processes import HOST, Child, Processes, free_port, module, program, url_of
 from lab.fleet.replicas import MODEL
-from lab.scenario.plan import members
 from lab.scenario.schema import Scenario
 
 type Policy = dict[str, Any]
@@ -22,21 +22,29 @@ def api_keys(scenario: Scenario) -> dict[str, str]:
     return {
         member: f"{tenant.priority}-{member}"
         for name, tenant in scenario.tenants.items()
-        for member in members(name, tenant)
+        for member in tenant.members(name)
     }
 
 
-def policy_for(scenario: Scenario, replicas: Sequence[str]) -> Policy:
+def policy_for(scenario: Scenario, replicas: Sequence[str], model: str = MODEL) -> Policy:
     """Replicas, tenants, priorities and objectives. No limits: the gateway finds those."""
+
+    def wall(seconds: float) -> str:
+        return format_duration(seconds / scenario.speedup)
+
     keys = api_keys(scenario)
     tenants = {}
     for name, tenant in scenario.tenants.items():
         settings = tenant.model_dump(include={"priority", "weight", "late"}, exclude_none=True)
         if tenant.slo:
-            settings["slo"] = tenant.slo.model_dump(mode="json", exclude_none=True)
-        for member in members(name, tenant):
+            settings["slo"] = {key: wall(value) for key, value in tenant.slo if value}
+        for member in tenant.members(name):
             tenants[member] = {"keys": [keys[member]], **settings}
-    return {"pools": {MODEL: {"replicas": list(replicas)}}, "tenants": tenants}
+    policy: Policy = {"pools": {model: {"replicas": list(replicas)}}, "tenants": tenants}
+    if scenario.speedup != 1:  # the default waits that decide a call's fate keep their meaning
+        max_wait, grace = Tenant.model_fields["max_wait"].default, Coalesce().grace
+        policy["defaults"] = {"max_wait": wall(max_wait), "coalesce": {"grace": wall(grace)}}
+    return policy
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Policy:
@@ -49,11 +57,10 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Policy:
 
 async def start_redis(processes: Processes) -> Policy:
     """Start a Redis that keeps nothing on disk, and return the policy section that names it."""
-    program = shutil.which("redis-server")
-    if program is None:
+    if (server := program("redis-server")) is None:
         raise LabError("several gateways share their state in Redis: install redis-server")
     port = free_port()
-    argv = [program, "--bind", HOST, "--port", str(port), "--save", ""]
+    argv = [server, "--bind", HOST, "--port", str(port), "--save", ""]
     child = processes.start("redis", [*argv, "--dir", str(processes.folder)])
     while child.alive:
         try:
@@ -76,11 +83,12 @@ class Gateway:
         policy: Policy,
         ports: tuple[int, int] | None = None,
         workers: int = 1,
+        env: Mapping[str, str] | None = None,
     ) -> None:
         port, admin_port = ports or (free_port(), free_port())
         self.url, self.admin_url = url_of(port), url_of(admin_port)
         self.file = processes.folder / f"{name}.yaml"
-        self._processes, self._name, self._workers = processes, name, workers
+        self._processes, self._name, self._workers, self._env = processes, name, workers, env
         listeners = {"listen": f"{HOST}:{port}", "admin": {"listen": f"{HOST}:{admin_port}"}}
         self._policy = merged(policy, listeners)
         self._reloads = 0
@@ -94,7 +102,7 @@ class Gateway:
     async def start(self) -> None:
         workers = ["--workers", self._workers] if self._workers > 1 else []
         argv = module("gateway", "serve", "--config", self.file, *workers)
-        self.child = self._processes.start(self._name, argv)
+        self.child = self._processes.start(self._name, argv, self._env)
         await self._processes.ready(self.child, f"{self.url}/ready")
 
     def reload(self) -> str:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Self
@@ -60,6 +60,7 @@ class Child:
     name: str
     process: subprocess.Popen[bytes]
     log: Path
+    trackers: list[psutil.Process] = field(default_factory=list)
 
     @property
     def alive(self) -> bool:
@@ -78,11 +79,17 @@ class Child:
         """At once, and with the processes that it has started, as when its machine fails."""
         if not self.alive:
             return
-        descendants = psutil.Process(self.process.pid).children(recursive=True)
-        self.process.kill()
-        for descendant in descendants:
+        root = psutil.Process(self.process.pid)
+        for process in (root, *root.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
-                descendant.kill()
+                if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
+                    self.trackers.append(process)  # it frees the others' shared memory, and exits
+                else:
+                    process.kill()
+                    # Intel's OpenMP runtime, which vLLM loads on a CPU, would leave this behind.
+                    Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}").unlink(
+                        missing_ok=True
+                    )
 
     async def stop(self, patience: float) -> None:
         """Ask it to finish its work, and kill it if that takes too long."""
@@ -120,10 +127,11 @@ class Processes:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._warden.communicate()
         for child in self._children:
-            child.process.kill()
+            child.kill()
             child.process.wait()
+        psutil.wait_procs([tracker for child in self._children for tracker in child.trackers], 2)
+        self._warden.communicate()
         await self.http.close()
 
     def start(self, name: str, argv: Sequence[str], env: Mapping[str, str] | None = None) -> Child:

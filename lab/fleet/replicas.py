@@ -1,34 +1,51 @@
 """Replicas as processes: started, killed, made to misbehave, and started again on the same port."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import aiohttp
 
+from lab.fleet import vllm
 from lab.fleet.processes import Child, Processes, free_port, module, url_of
 from lab.scenario.schema import Engine
+from lab.scenario.schema.fleet import TIMING_OPTIONS
 from lab.tasks import together
 
 MODEL = "lab"  # the name under which a drill's replicas serve their model
-_TIMING = {"step_ms", "decode_ms", "prefill_rate"}
+_SMALL = frozendict(kv_blocks=2000, block_size=16, max_seqs=256, max_step_tokens=512)
 
 
-def arguments(engine: Engine) -> list[str]:
-    options = engine.model_dump(exclude=set() if engine.model == "sim" else _TIMING)
+def with_defaults(engine: Engine) -> Engine:
+    """vLLM and the GPU model keep their own sizes. Any other is small, so that drills fill it."""
+    if engine.server == "vllm" or engine.model == "sim-gpu":
+        return engine
+    return engine.model_copy(update={key: getattr(engine, key) or n for key, n in _SMALL.items()})
+
+
+def _command(engine: Engine, speedup: float) -> list[str]:
+    options = with_defaults(engine).model_dump(exclude={"server", "args"}, exclude_none=True)
+    if engine.simulated:
+        options["speedup"] = speedup
     args = []
     for name, value in options.items():
         flag = name.replace("_", "-")
         if value is False:
             args.append(f"--no-{flag}")
-        elif value is not None and value is not True:
+        elif value is not True and (engine.simulated or name not in TIMING_OPTIONS):
             args.append(f"--{flag}={value}")
-    return args
+    return module("replica", *args, *engine.args)
 
 
 class Replica:
     child: Child
 
-    def __init__(self, processes: Processes, name: str, args: Sequence[str]) -> None:
-        self._processes, self._name, self._args = processes, name, args
+    def __init__(
+        self,
+        processes: Processes,
+        name: str,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self._processes, self._name, self._argv, self._env = processes, name, argv, env
         self.port = free_port()
         self.url = url_of(self.port)
         self._killed = False
@@ -39,13 +56,14 @@ class Replica:
 
     def kill(self) -> None:
         self._killed = True
-        self.child.process.kill()
+        self.child.kill()
 
     async def start(self) -> None:
         self._killed = False
-        argv = module("replica", "--port", self.port, *self._args)
-        self.child = self._processes.start(self._name, argv)
-        await self._processes.ready(self.child, f"{self.url}/ready")
+        self.child = self._processes.start(
+            self._name, [*self._argv, f"--port={self.port}"], self._env
+        )
+        await self._processes.ready(self.child, f"{self.url}/health")
 
     async def fault(self, fault: str, factor: float = 1) -> None:
         order = {"fault": fault, "factor": factor}
@@ -59,10 +77,28 @@ class Replica:
 async def start_replicas(
     processes: Processes, options: Sequence[Sequence[str]], model: str = MODEL
 ) -> list[Replica]:
-    """One replica for each list of command-line options, all ready."""
+    """One `tidegate-replica` for each list of command-line options, all ready."""
+    return await _start(processes, [(module("replica", *args), {}) for args in options], model)
+
+
+async def start_fleet(
+    processes: Processes, engines: Sequence[Engine], speedup: float
+) -> list[Replica]:
+    commands = [
+        (vllm.command(engine), vllm.environment(index))
+        if engine.server == "vllm"
+        else (_command(engine, speedup), {})
+        for index, engine in enumerate(engines)
+    ]
+    return await _start(processes, commands, MODEL)
+
+
+async def _start(
+    processes: Processes, commands: Sequence[tuple[list[str], dict[str, str]]], model: str
+) -> list[Replica]:
     replicas = [
-        Replica(processes, f"replica-{index}", [*args, f"--served-model-name={model}"])
-        for index, args in enumerate(options)
+        Replica(processes, f"replica-{index}", [*argv, f"--served-model-name={model}"], env)
+        for index, (argv, env) in enumerate(commands)
     ]
     await together(replica.start() for replica in replicas)
     return replicas

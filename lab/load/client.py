@@ -6,62 +6,35 @@ disconnect that the scenario asks for is retried there, as an application would.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
-from time import monotonic
-from typing import NamedTuple, Self
+from typing import Self
 
 import aiohttp
 
+from lab.clock import Clock
+from lab.load.apis import APIS
 from lab.load.budget import Budget
 from lab.load.prompts import Prompts
-from lab.load.replies import FIRST_OUTPUT, Outcome, Usage, judge
+from lab.load.record import Failure, Record
+from lab.load.replies import FIRST_OUTPUT, Outcome, judge, tokens_so_far
 from lab.load.retries import pause_before_retry
-from lab.scenario.plan import Call
+from lab.scenario.call import Call
 
 _REFUSALS = (408, 429, 503)  # smg reports a queue timeout as a 408
 KEEP_ALIVE = 3  # under the 5 s after which engines close an idle connection
 
 
-class Failure(NamedTuple):
-    """An attempt that did not deliver."""
+@dataclass(frozen=True)
+class Hints:
+    """What a front must be told beyond what a stock client sends."""
 
-    outcome: Outcome
-    reason: str
-    took: float
-
-
-@dataclass(slots=True)
-class Record:
-    """What became of a call. Times count from when it was due, so lag hides nothing."""
-
-    call: Call
-    lag: float  # how late the generator sent it
-    outcome: Outcome = "error"
-    first_token: float | None = None  # streams only
-    latency: float = 0
-    attempts: int = 0
-    usage: Usage | None = None
-    failures: list[Failure] = field(default_factory=list)
-
-    @property
-    def delivered(self) -> bool:
-        return self.outcome == "delivered"
-
-    @property
-    def output_tokens(self) -> int:
-        return self.usage.completion_tokens if self.usage else self.call.output
-
-    @property
-    def tokens(self) -> int:
-        return self.usage.prompt_tokens + self.output_tokens if self.usage else self.call.size
-
-    @property
-    def per_token(self) -> float | None:
-        if self.first_token is None or self.output_tokens < 2:
-            return None
-        return (self.latency - self.first_token) / (self.output_tokens - 1)
+    headers: Callable[[Call], Mapping[str, str]] = lambda _: {}
+    fields: Callable[[Call], Mapping[str, object]] = lambda _: {}
+    release: str | None = None  # the path to which the fields are sent when a session ends
 
 
 @dataclass(slots=True)
@@ -77,21 +50,20 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
+@dataclass
 class Client:
-    """`route` names the server for each attempt; `headers` has each tenant's own."""
-
-    def __init__(
-        self,
-        route: Callable[[Call], str],
-        headers: Mapping[str, Mapping[str, str]],
-        prompts: Prompts,
-        seed: int = 0,
-    ) -> None:
-        self._route, self._tenants, self._prompts = route, headers, prompts
-        self._rng = Random(seed)
-        self._budgets: dict[str, Budget] = {}  # by tenant
+    route: Callable[[Call], str]  # names the server for each attempt
+    tenants: Mapping[str, Mapping[str, str]]  # each one's own headers
+    prompts: Prompts
+    seed: int = 0
+    clock: Clock = field(default_factory=Clock)
+    hints: Hints = field(default_factory=Hints)
+    end: float = math.inf  # of the last phase
+    on_first_token: Callable[[], object] = lambda: None
 
     async def __aenter__(self) -> Self:
+        self._rng = Random(self.seed)
+        self._budgets: dict[str, Budget] = {}  # by tenant
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -102,58 +74,74 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
 
-    async def make(self, call: Call, due: float | None = None) -> Record:
-        due = monotonic() if due is None else due
-        record = Record(call, lag=max(0, monotonic() - due))
-        body = self._prompts.body(call)
+    async def make(
+        self, call: Call, due: float | None = None, until: float | None = None
+    ) -> Record:
+        """A call that is still open at `until` is hung up."""
+        now = self.clock.now()
+        due = now if due is None else due
+        record = Record(call, lag=max(0, now - due))
+        try:
+            async with asyncio.timeout(None if until is None else self.clock.wall(until - now)):
+                await self._attempts(record, due)
+        except TimeoutError:
+            record.outcome, record.latency = "unfinished", self.clock.now() - due
+        if call.ends_session and self.hints.release:
+            url = self.route(call) + self.hints.release
+            with suppress(aiohttp.ClientError):  # a front that has died is reported at the end
+                (await self._http.post(url, json=self.hints.fields(call))).release()
+        return record
+
+    async def _attempts(self, record: Record, due: float) -> None:
+        call, clock = record.call, self.clock
+        body = self.prompts.body(call, **self.hints.fields(call))
         budget = None
         if call.retry_budget:
             budget = self._budgets.setdefault(call.tenant, Budget(call.retry_budget))
-            budget.deposit(monotonic())
+            budget.deposit(clock.now())
         while True:
-            began = monotonic()
+            began = clock.now()
             attempt = await self._attempt(record, body, due)
-            record.outcome, record.latency = attempt.outcome, monotonic() - due
+            record.outcome, record.latency = attempt.outcome, clock.now() - due
             record.attempts += 1
             if record.delivered:
-                return record
+                return
             reason = attempt.reason or attempt.outcome
-            record.failures.append(Failure(attempt.outcome, reason, monotonic() - began))
+            record.failures.append(Failure(attempt.outcome, reason, clock.now() - began))
             if attempt.final or record.attempts == call.attempts:
-                return record
+                return
+            retries, chance = record.attempts - 1, self._rng.random()
             pause = pause_before_retry(
-                attempt.status,
-                attempt.headers,
-                record.attempts - 1,
-                call.backoff,
-                self._rng.random(),
+                attempt.status, attempt.headers, retries, call.backoff, chance, clock.speedup
             )
-            if pause is None or (budget and not budget.withdraw(monotonic())):
-                return record
-            await asyncio.sleep(pause)
+            if pause is None or (budget and not budget.withdraw(clock.now())):
+                return
+            await clock.sleep(pause)
 
     def _headers(self, call: Call, retries: int) -> dict[str, str]:
         headers = {
             "content-type": "application/json",
             "x-stainless-retry-count": str(retries),
-            "x-stainless-read-timeout": f"{call.timeout:g}",
-            **self._tenants.get(call.tenant, {}),
+            "x-stainless-read-timeout": f"{self.clock.wall(call.timeout):g}",
+            **self.tenants.get(call.tenant, {}),
+            **self.hints.headers(call),
         }
         if call.key:
             headers["idempotency-key"] = call.key
         return headers
 
     async def _attempt(self, record: Record, body: bytes, due: float) -> _Attempt:
-        call, attempt = record.call, _Attempt()
+        call, attempt, wall = record.call, _Attempt(), self.clock.wall
         record.first_token = None
+        disconnect = None if record.attempts else call.disconnect_after
         try:
             async with (
-                asyncio.timeout(None if record.attempts else call.disconnect_after),
+                asyncio.timeout(disconnect and wall(disconnect)),
                 self._http.post(
-                    f"{self._route(call)}/v1/chat/completions",
+                    self.route(call) + APIS[call.api].path,
                     data=body,
                     headers=self._headers(call, record.attempts),
-                    timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=call.timeout),
+                    timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=wall(call.timeout)),
                     allow_redirects=False,
                 ) as response,
             ):
@@ -164,11 +152,7 @@ class Client:
                     refused = status in _REFUSALS
                     return _Attempt("refused" if refused else "error", reason, status, headers)
                 attempt.final = call.stream
-                reply = bytearray()
-                while chunk := await response.content.readany():
-                    reply += chunk
-                    if record.first_token is None and call.stream and FIRST_OUTPUT.search(reply):
-                        record.first_token = monotonic() - due
+                reply = await self._read(response, record, due)
         except aiohttp.ServerTimeoutError:
             attempt.outcome = "timeout"
         except aiohttp.ClientError:
@@ -176,7 +160,25 @@ class Client:
         except TimeoutError:
             attempt.reason, attempt.final = "disconnected", False
         else:
-            expected = self._prompts.expected(call)
-            attempt.outcome, record.usage = judge(bytes(reply), call.stream, expected)
+            expected = self.prompts.expected(call)
+            attempt.outcome, record.usage = judge(reply, call.stream, expected, call.api, call.n)
             attempt.final = True
         return attempt
+
+    async def _read(self, response: aiohttp.ClientResponse, record: Record, due: float) -> bytes:
+        call, reply, by_end = record.call, bytearray(), 0
+        if not call.stream:
+            return await response.read()
+        try:
+            while chunk := await response.content.readany():
+                reply += chunk
+                if (now := self.clock.now()) < self.end:
+                    by_end = len(reply)
+                if record.first_token is None and FIRST_OUTPUT.search(reply):
+                    record.first_token = now - due
+                    self.on_first_token()
+        finally:
+            if call.user is not None and self.clock.now() >= self.end:
+                seen = bytes(reply[:by_end])
+                record.streamed_by_end = tokens_so_far(seen, self.prompts.scripted, call.api)
+        return bytes(reply)

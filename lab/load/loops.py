@@ -1,13 +1,18 @@
-"""The two ways to load a server: calls at set times, or a set number of calls at a time."""
+"""The ways to load a server: calls at set times, or one after another from so many callers."""
 
 import asyncio
 import resource
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from time import monotonic
+from itertools import count
 
-from lab.load.client import Client, Record
-from lab.scenario.plan import Call
+from lab.errors import LabError
+from lab.load.client import Client
+from lab.load.record import Record
+from lab.scenario.call import Call
+from lab.scenario.plan import MAX_CALLS, Plan
+from lab.scenario.users import User
+from lab.tasks import together
 
 
 def allow_many_sockets() -> None:
@@ -19,17 +24,40 @@ def allow_many_sockets() -> None:
 
 
 async def open_loop(
-    client: Client, calls: Iterable[Call], start: float, done: Callable[[Record], object]
+    client: Client, calls: Iterable[Call], done: Callable[[Record], object]
 ) -> None:
     """Send each call when it is due, however many are still unanswered, and wait for them all."""
 
     async def make(call: Call) -> None:
-        done(await client.make(call, start + call.at))
+        done(await client.make(call, call.at))
 
     async with asyncio.TaskGroup() as group:
         for call in calls:
-            await asyncio.sleep(max(0, start + call.at - monotonic()))
+            await client.clock.sleep_until(call.at)
             group.create_task(make(call))
+
+
+async def user_loops(
+    client: Client, plan: Plan, drain: float, done: Callable[[Record], object]
+) -> None:
+    """Users make calls until the last phase ends, and hang up `drain` seconds after that."""
+    clock, made = client.clock, count()
+
+    async def loop(user: User) -> None:
+        rest = 0.0
+        for call in user:
+            call.at = clock.now() + max(call.pause, rest)
+            if call.at >= plan.duration:
+                return
+            if next(made) == MAX_CALLS:
+                raise LabError(f"the users took the drill past {MAX_CALLS:,} calls")
+            call.phase = plan.phase_at(call.at)
+            await clock.sleep_until(call.at)
+            record = await client.make(call, call.at, until=plan.duration + drain)
+            done(record)
+            rest = 0 if record.delivered else call.backoff  # or instant refusals would spin
+
+    await together(map(loop, plan.users))
 
 
 @asynccontextmanager

@@ -1,11 +1,12 @@
-"""The text of a call: its request body, and the only right answer where there is one."""
+"""The text of a call, and the only right answer to it where there is one."""
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
 
 import msgspec
 
-from lab.scenario.plan import Call
+from lab.load.apis import APIS, Message
+from lab.scenario.call import Call, Passage
 from replica import script
 
 _FILLER = " the tide comes in and the gate holds back what the town will not bear"
@@ -17,33 +18,34 @@ class Prompts:
     scripted: bool  # the replicas are the timing model, whose replies follow from the prompt
     bytes_per_token: float = 1
 
-    def body(self, call: Call) -> bytes:
-        body: dict[str, Any] = {"model": self.model, "messages": self._messages(call)}
-        if self.scripted:  # the reply ends by itself, at a length that the gateway cannot see
-            body["max_tokens"] = call.max_tokens or call.output
-        else:
-            body |= {"max_tokens": call.output, "ignore_eos": True}
-        if call.stream:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return msgspec.json.encode(body)
+    def body(self, call: Call, **more: object) -> bytes:
+        # A scripted reply ends by itself, at a length that the gateway cannot see.
+        ceiling = (self.scripted and call.max_tokens) or call.output
+        body = APIS[call.api].request(call, self._messages(call), ceiling)
+        if not self.scripted:
+            body["ignore_eos"] = True
+        if call.sampling:
+            body |= {field: value for field, value in call.sampling if value is not None}
+        return msgspec.json.encode({"model": self.model, **body, **more})
 
     def expected(self, call: Call) -> str | None:
-        return script.reply(self._question(call)) if self.scripted else None
+        return script.reply(self._text(call.question)) if self.scripted else None
 
-    def _messages(self, call: Call) -> list[dict[str, str]]:
-        turns = [("user", self._question(call))]
+    def _messages(self, call: Call) -> list[Message]:
+        turns = [("user", self._text(call.question))]
         while call.previous:
             call = call.previous
-            answer = self.expected(call) or self._text("", call.output)
-            turns += [("assistant", answer), ("user", self._question(call))]
-        if call.shared_prefix:
-            turns.append(("system", self._text(call.shape, call.shared_prefix)))
-        return [{"role": role, "content": text} for role, text in reversed(turns)]
+            answer = self.expected(call) or self._text(Passage("assistant", "", call.output))
+            turns += [("assistant", answer), ("user", self._text(call.question))]
+        history = [
+            (role, "".join(map(self._text, passages)))
+            for role, passages in groupby(call.history, lambda passage: passage.role)
+        ]
+        return [{"role": role, "content": text} for role, text in history + turns[::-1]]
 
-    def _question(self, call: Call) -> str:
-        ending = script.directive(call.output) if self.scripted else ""
-        return self._text(call.id, call.prompt, ending)
-
-    def _text(self, opening: str, tokens: int, ending: str = "") -> str:
-        room = max(0, round(tokens * self.bytes_per_token) - len(opening) - len(ending))
+    def _text(self, passage: Passage) -> str:
+        """Each character of an opening is taken for a token, as a digit is in most tokenizers."""
+        opening = passage.opening
+        ending = script.directive(passage.asks_for) if self.scripted and passage.asks_for else ""
+        room = max(0, round((passage.tokens - len(opening) - len(ending)) * self.bytes_per_token))
         return opening + (_FILLER * (room // len(_FILLER) + 1))[:room] + ending

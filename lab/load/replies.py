@@ -1,48 +1,21 @@
-"""Reading a reply. A stream is parsed once, after its end, so that a chunk costs almost nothing."""
+"""Judging a reply. A stream is parsed once, after its end, so that a chunk costs almost nothing."""
 
 import re
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from lab.load.apis import APIS, Reply, Usage
+from lab.scenario.schema import Api
+
 # `cut` and `wrong` are replies that an SDK would have handed over as if they were whole and right.
-type Outcome = Literal["delivered", "refused", "timeout", "error", "cut", "wrong"]
+# An `unfinished` call was still open when its closed loop was stopped.
+type Outcome = Literal["delivered", "refused", "timeout", "error", "cut", "wrong", "unfinished"]
 
-FIRST_OUTPUT = re.compile(rb'"(?:content|reasoning|reasoning_content)": ?"[^"]')
+FIRST_OUTPUT = re.compile(
+    rb'"(?:content|reasoning|reasoning_content|arguments|text|thinking|partial_json|delta)": ?"[^"]'
+)
 _DATA = re.compile(rb"^data: ?(\{.*)$", re.MULTILINE)
-
-
-class _Text(msgspec.Struct):
-    content: str | None = None
-
-
-class _Choice(msgspec.Struct):
-    message: _Text | None = None
-    delta: _Text | None = None
-    finish_reason: str | None = None
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class Usage(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    prompt_tokens_details: _Details | None = None
-
-    @property
-    def cached_tokens(self) -> int:
-        return (self.prompt_tokens_details or _Details()).cached_tokens or 0
-
-
-class _Part(msgspec.Struct):
-    choices: list[_Choice] = []
-    usage: Usage | None = None
-    error: object = None
-
-
-_decode = msgspec.json.Decoder(list[_Part]).decode
 
 
 class Verdict(NamedTuple):
@@ -50,18 +23,31 @@ class Verdict(NamedTuple):
     usage: Usage | None = None
 
 
-def judge(body: bytes, streamed: bool, expected: str | None) -> Verdict:
+def judge(
+    body: bytes, streamed: bool, expected: str | None, api: Api = "chat", n: int = 1
+) -> Verdict:
     """What the body of a 200 amounts to."""
-    try:
-        parts = _decode(b"[%s]" % (b",".join(_DATA.findall(body)) if streamed else body))
-    except msgspec.DecodeError, UnicodeDecodeError:
+    if (reply := _read(body, streamed, api)) is None:
         return Verdict("error")
-    choices = [part.choices[0] for part in parts if part.choices]
-    text = "".join((choice.delta or choice.message or _Text()).content or "" for choice in choices)
-    if expected is not None and not expected.startswith(text):
+    texts = ["".join(pieces) for pieces in reply.choices]
+    if expected is not None and not all(map(expected.startswith, texts)):
         return Verdict("wrong")
-    if any(part.error for part in parts):
+    if reply.error:
         return Verdict("error" if streamed else "cut")  # SDKs raise only for the first
-    if not any(choice.finish_reason for choice in choices) or len(text) < len(expected or ""):
+    if not reply.finished or len(texts) < n or min(map(len, texts)) < len(expected or ""):
         return Verdict("cut")
-    return Verdict("delivered", next((part.usage for part in reversed(parts) if part.usage), None))
+    return Verdict("delivered", reply.usage)
+
+
+def tokens_so_far(stream: bytes, scripted: bool, api: Api) -> int:
+    """A script's token is a character. Of any other engine's, an event holds at least one."""
+    reply = _read(stream[: stream.rfind(b"\n") + 1], True, api)
+    pieces = [piece for choice in reply.choices for piece in choice] if reply else []
+    return sum(map(len, pieces)) if scripted else len(pieces)
+
+
+def _read(body: bytes, streamed: bool, api: Api) -> Reply | None:
+    try:
+        return APIS[api].read(b"[%s]" % (b",".join(_DATA.findall(body)) if streamed else body))
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
+        return None

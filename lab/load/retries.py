@@ -8,7 +8,12 @@ _BACKOFF_CAP = 16  # times the first pause: 0.5 s and 8 s in the SDK
 
 
 def pause_before_retry(
-    status: int | None, headers: Mapping[str, str], retries: int, backoff: float, chance: float
+    status: int | None,
+    headers: Mapping[str, str],
+    retries: int,
+    backoff: float,
+    chance: float,
+    speedup: float = 1,
 ) -> float | None:
     """Seconds to wait, or None to give up. No status means a timeout or a broken connection."""
     hint = _hint(headers)
@@ -16,7 +21,9 @@ def pause_before_retry(
     retried = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retried)
     if not retried or hint > _LONGEST_HINT:
         return None
-    return hint if hint > 0 else backoff * min(1 << retries, _BACKOFF_CAP) * (1 - chance / 4)
+    if hint > 0:  # a server counts in wall-clock seconds
+        return min(hint * speedup, _LONGEST_HINT)
+    return backoff * min(1 << retries, _BACKOFF_CAP) * (1 - chance / 4)
 
 
 def _hint(headers: Mapping[str, str]) -> float:

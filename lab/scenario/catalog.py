@@ -4,7 +4,8 @@ from pathlib import Path
 
 from gateway.config.document import load
 from lab.errors import LabError
-from lab.scenario.schema import Scenario
+from lab.scenario.schema import SYNTHETIC, Scenario
+from lab.scenario.variants import with_traces
 
 SHIPPED = {
     path.stem: path for path in sorted((Path(__file__).parent.parent / "scenarios").glob("*.yaml"))
@@ -21,8 +22,6 @@ def find(name: str) -> Path:
 def read(path: Path) -> Scenario:
     """The scenario in a file, with its traces looked for beside that file."""
     scenario = load(path, Scenario)
-    phases = [
-        phase.model_copy(update={"trace": str(path.parent / phase.trace)}) if phase.trace else phase
-        for phase in scenario.phases
-    ]
-    return scenario.model_copy(update={"phases": phases})
+    return with_traces(
+        scenario, lambda name: name if name == SYNTHETIC else str(path.parent / name)
+    )

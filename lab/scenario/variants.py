@@ -1,6 +1,6 @@
 """Scenarios made from scenarios: for one arm, for a shorter run, with some values changed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import yaml
@@ -8,13 +8,13 @@ from pydantic import BaseModel, ValidationError
 
 from gateway.config.document import MisplacedError
 from lab.errors import LabError
-from lab.scenario.schema import Arm, Engine, Fleet, Scenario
+from lab.scenario.schema import Arm, Engine, Fleet, Phase, Scenario, Sessions
 
 # The power of the time scale that each field is multiplied by.
-_DIMENSION = dict.fromkeys(("rate", "speed", "prefill_rate"), -1) | dict.fromkeys(
+_DIMENSION = dict.fromkeys(("rate", "speed", "divide_pause"), -1) | dict.fromkeys(
     (
         *("duration", "at", "lasts", "every", "settle", "ttft", "tpot", "queue_timeout"),
-        *("timeout", "backoff", "window", "disconnect_within", "step_ms", "decode_ms"),
+        *("timeout", "backoff", "window", "disconnect_within", "warm_up", "drain"),
     ),
     1,
 )
@@ -34,10 +34,13 @@ def engines(fleet: Fleet) -> list[Engine]:
 
 
 def for_arm(scenario: Scenario, arm: Arm) -> tuple[Scenario, Arm]:
-    """What an arm really runs: each tenant's client and each engine in full, in real seconds."""
+    """What an arm really runs: each tenant's client and each engine in full, at its time scale."""
     tenants = {
         name: tenant.model_copy(
-            update={"client": changed(scenario.client, tenant.client, arm.client)}
+            update={
+                "client": changed(scenario.client, tenant.client, arm.client),
+                "users": arm.users.get(name, tenant.users),
+            }
         )
         for name, tenant in scenario.tenants.items()
     }
@@ -73,7 +76,22 @@ def resized(scenario: Scenario, factor: float) -> Scenario:
         )
         for phase in scenario.phases
     ]
-    return scenario.model_copy(update={"phases": phases})
+    return scenario.model_copy(update={"phases": phases, "warm_up": scenario.warm_up * factor})
+
+
+def with_traces(scenario: Scenario, change: Callable[[str], str]) -> Scenario:
+    """Each trace, whether of a phase or of sessions, replaced by what `change` makes of it."""
+
+    def traced[M: (Phase, Sessions)](part: M) -> M:
+        return part.model_copy(update={"trace": change(part.trace)}) if part.trace else part
+
+    tenants = {
+        name: t.model_copy(update={"sessions": traced(t.sessions)}) if t.sessions else t
+        for name, t in scenario.tenants.items()
+    }
+    return scenario.model_copy(
+        update={"phases": list(map(traced, scenario.phases)), "tenants": tenants}
+    )
 
 
 class _TextLoader(yaml.SafeLoader):

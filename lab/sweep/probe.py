@@ -11,12 +11,13 @@ from typing import NamedTuple, Self
 import aiohttp
 
 from gateway.upstream.dialects import read_load
-from lab.errors import LabError
-from lab.load.client import Client, Record, bearer
+from lab.load.client import Client, bearer
+from lab.load.discover import prompts_for
 from lab.load.loops import closed_loop
 from lab.load.prompts import Prompts
+from lab.load.record import Record
 from lab.report.spread import spread
-from lab.scenario.plan import Call
+from lab.scenario.call import Call
 from lab.sweep.walls import Step
 
 _SCRAPE_INTERVAL = 0.2
@@ -43,20 +44,7 @@ class Probe:
 
     @classmethod
     async def connect(cls, url: str, model: str | None, key: str, seconds: float) -> Self:
-        """Learn the engine's model, and how many bytes of a prompt make a token there."""
-        probe = cls(url, key, Prompts(model or "", scripted=False), seconds)
-        if not model:
-            probe = replace(probe, prompts=Prompts(await probe._first_model(), scripted=False))
-        short, long = Size(32, 1), Size(160, 1)
-        async with probe._client() as client:
-            records = [await client.make(size.call()) for size in (short, long)]
-        for record in records:
-            if not record.delivered:
-                raise LabError(f"{url} failed a short chat completion: {record.failures[0].reason}")
-            if not record.usage:
-                raise LabError(f"{url} sends no `usage` in a stream, so tokens cannot be counted")
-        ratio = (long.prompt - short.prompt) / max(records[1].tokens - records[0].tokens, 1)
-        return replace(probe, prompts=replace(probe.prompts, bytes_per_token=ratio))
+        return cls(url, key, await prompts_for(url, model, key), seconds)
 
     def _client(self) -> Client:
         return Client(lambda _: self.url, {"": bearer(self.key)}, self.prompts)
@@ -64,16 +52,6 @@ class Probe:
     def _session(self) -> aiohttp.ClientSession:
         headers, timeout = bearer(self.key), aiohttp.ClientTimeout(5)
         return aiohttp.ClientSession(headers=headers, timeout=timeout, raise_for_status=True)
-
-    async def _first_model(self) -> str:
-        try:
-            async with self._session() as http, http.get(f"{self.url}/v1/models") as response:
-                return str((await response.json())["data"][0]["id"])
-        except (aiohttp.ClientError, TimeoutError) as error:
-            reason = str(error) or "timed out"
-            raise LabError(f"cannot read {self.url}/v1/models: {reason}") from None
-        except ValueError, LookupError, TypeError:
-            raise LabError(f"{self.url}/v1/models names no model: give --model") from None
 
     async def step(self, size: Size, concurrency: int) -> Step:
         """Warm up, then measure the calls that start in a window; load stays on until they end."""

@@ -2,16 +2,16 @@
 
 import asyncio
 import json
-import shutil
 import signal
 import subprocess
 
-import psutil
 import pytest
 
 from lab.drill.run import run as run_once
-from lab.fleet.processes import Processes, module
+from lab.drill.stage import start_stage
+from lab.fleet.processes import Processes, module, program
 from lab.fleet.replicas import start_replicas
+from lab.fleet.supply import Supply
 from lab.load import capacity
 from lab.scenario.plan import Traffic
 from lab.scenario.schema import Arm
@@ -53,7 +53,7 @@ def test_retries_collapse_an_unprotected_fleet(tmp_path):
     ids=lambda arm: arm["via"],
 )
 def test_light_load_is_all_delivered_with_no_waste(arm, tmp_path):
-    if arm["via"] != "direct" and not shutil.which(arm["via"]):
+    if arm["via"] != "direct" and not program(arm["via"]):
         pytest.skip(f"{arm['via']} is not installed")
     run = drill(tmp_path, LIGHT + f"arms: {{x: {arm}}}")["x"]
     assert run["outcomes"] == {"delivered": 20}
@@ -95,12 +95,12 @@ async def test_a_replica_that_dies_by_itself_is_named(tmp_path):
     scenario, arm = for_arm(scenario, Arm(via="direct"))
 
     def crash(_):
-        [first] = [c for c in psutil.Process().children() if str(log) in str(c.open_files())]
-        first.kill()
-        first.wait()
+        fleet.replicas[0].child.process.kill()
+        fleet.replicas[0].child.process.wait()
 
-    log = tmp_path / "replica-0.log"
-    seen = await run_once(scenario, arm, Traffic(scenario, 1).plan({}), 1, tmp_path, crash)
+    async with Supply(None, tmp_path).engines(scenario, tmp_path) as fleet, Processes() as others:
+        stage = await start_stage(others, scenario, arm, fleet)
+        seen = await run_once(others, stage, scenario, Traffic(scenario, 1).plan({}), 1, crash)
     assert seen.dead == ["replica-0"]
 
 
@@ -131,6 +131,85 @@ async def test_a_target_that_is_already_running(tmp_path):
     assert run["wasted"] == 0
 
 
+async def test_a_users_own_engines_get_each_arm_and_their_key_is_in_no_file(tmp_path):
+    arms = "arms: {tidegate: {via: tidegate}, direct: {via: direct}, haproxy: {via: haproxy},"
+    arms += " other: {via: direct, engine: {max_seqs: 1}}}"
+    async with Processes() as processes:
+        fleet = await start_replicas(processes, [["--model=sim", "--api-key=hush"]] * 2, "theirs")
+        args = [*(f"--engine={replica.url}" for replica in fleet), "--engine-key=hush"]
+        runs = await asyncio.to_thread(drill, tmp_path, LIGHT + arms, *args)
+    assert runs.keys() == {"tidegate", "direct"} | ({"haproxy"} if program("haproxy") else set())
+    assert [run["outcomes"] for run in runs.values()] == [{"delivered": 20}] * len(runs)
+    files = [file for file in (tmp_path / "out").rglob("*.*") if file.suffix != ".html"]
+    assert len(files) > 2
+    assert [file for file in files if "hush" in file.read_text()] == []
+
+
+@pytest.mark.parametrize("clock", ["speedup: 4", "time_scale: 0.25"])
+def test_the_timing_model_runs_faster_than_the_clock(clock, tmp_path):
+    slow = f"""
+    {clock}
+    fleet: {{replicas: 1, engine: {{step_ms: 400, decode_ms: 0}}}}
+    client: {{stream: true}}
+    shapes: {{call: {{prompt: 30, output: 11}}}}
+    phases: [{{name: p, calls: 1}}]
+    """
+    run = drill(tmp_path, slow, "--arm=direct")["direct"]
+    # A speed-up reports the model's time, and a time scale the clock's. Delays only add to either.
+    modelled = 4.4 if "speedup" in clock else 1.1
+    assert run["total"]["median_latency"] >= modelled
+
+
+def test_sessions_hit_the_cache_only_while_they_fit_it(tmp_path):
+    small = settings(
+        "fleet={replicas: 1, engine: {kv_blocks: 600, step_ms: 1}}",
+        "tenants.agents.users=24",
+        "tenants.agents.sessions={divide_input: 40, divide_output: 50, divide_pause: 100}",
+        "arms={many: {via: direct}, few: {via: direct, users: {agents: 2}}}",
+        *("speedup=2", "warm_up=1s", "phases.0.duration=5s"),
+    )
+    runs = drill(tmp_path, "agents", *small)
+    assert runs["many"]["prefix_hit_rate"] < 0.5 < 0.8 < runs["few"]["prefix_hit_rate"]
+    assert runs["few"]["outcomes"].keys() == runs["many"]["outcomes"].keys() == {"delivered"}
+    assert runs["many"]["loops"]["agents"]["unfinished"] > 2
+
+
+@pytest.mark.parametrize("via", ["tidegate", "direct"])
+def test_a_standby_gets_no_call_until_the_kill(via, tmp_path):
+    changes = settings(
+        *(
+            "fleet.standby=1",
+            "phases.0.calls=6",
+            f"arms={{x: {{via: {via}}}}}",
+            "client.timeout=1m",
+        ),
+        "events=[{at: 0s, streams: 6, do: kill, replica: 0}]",
+        "shapes.stream={prompt: 200, output: 400, max_tokens: 1024}",
+    )
+    run = drill(tmp_path, "crash", *changes)["x"]
+    assert run["outcomes"] == {"delivered" if via == "tidegate" else "error": 6}
+    assert run["warnings"] == []
+
+
+def test_a_tuned_arm_runs_with_the_best_setting_that_was_tried(tmp_path):
+    queueing = """
+    fleet: {replicas: 1, engine: {step_ms: 100, decode_ms: 0}}
+    client: {stream: true, attempts: 1}
+    tenants: {app: {slo: {ttft: 900ms}}}
+    shapes: {call: {prompt: 30, output: 10}}
+    phases: [{name: p, duration: 2ms, calls: 4}]
+    arms: {x: {via: direct, engine: {max_seqs: 1}, tune: [max_seqs]}}
+    """
+    run = drill(tmp_path, queueing)["x"]
+    tried = json.loads((tmp_path / "out/results.json").read_text())["tuning"]
+    assert [(trial["settings"], trial["chosen"]) for trial in tried] == [
+        ("max_seqs 1", False),
+        ("max_seqs 2", True),
+        ("max_seqs 3", False),
+    ]
+    assert (run["total"]["on_time"], run["total"]["late"]) == (2, 2)
+
+
 def test_a_target_that_is_not_there_gets_no_load(tmp_path):
     done = lab(tmp_path, "run", "tiers", "--target", NOBODY)
     assert (done.returncode, f"cannot reach {NOBODY}" in done.stdout) == (1, True)
@@ -142,7 +221,9 @@ async def test_capacity_is_remembered_by_fleet_and_traffic(tmp_path, monkeypatch
     monkeypatch.setattr(capacity, "WINDOW", (0, 4))
     small = ["fleet.replicas=1", "fleet.engine.max_seqs=2", "shapes.call.output=2"]
     scenario = shipped("storm", *small)
-    rate = await capacity.measure(scenario, scenario.phases[0], tmp_path)
+    async with Supply(None, tmp_path).engines(scenario, tmp_path) as fleet:
+        rate = await capacity.measure(scenario, scenario.phases[0], fleet)
+    capacity.remember(scenario, scenario.phases[0], rate)
     assert (
         capacity.remembered(shipped("storm", *small, "client.attempts=1"), scenario.phases[1])
         == rate
@@ -151,12 +232,13 @@ async def test_capacity_is_remembered_by_fleet_and_traffic(tmp_path, monkeypatch
     for change in ("fleet.engine.step_ms=9", "shapes.call.prompt=100", "bytes_per_token=5"):
         assert capacity.remembered(shipped("storm", *small, change), scenario.phases[0]) is None
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "replica-0.log"))  # no folder can go there
-    assert await capacity.measure(scenario, scenario.phases[0], tmp_path) > 0
+    capacity.remember(scenario, scenario.phases[0], rate)
+    assert capacity.remembered(scenario, scenario.phases[0]) is None
 
 
 def test_a_peer_that_is_not_installed_is_skipped(tmp_path):
-    done = lab(tmp_path, "run", "crash", "--arm=nginx", env={"PATH": str(tmp_path)})
-    assert "nginx: skipped, because nginx is not on PATH" in done.stdout
+    done = lab(tmp_path, "run", "crash", "--arm=vllm-router", env={"PATH": str(tmp_path)})
+    assert "vllm-router: skipped, because vllm-router is not on PATH" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -167,7 +249,11 @@ def test_a_peer_that_is_not_installed_is_skipped(tmp_path):
         (["storm", "--target", NOBODY], "needs --capacity"),
         (["tiers", "--target", NOBODY, "--set=client.bypass=0.5"], "give --engine"),
         (["tiers", "--target", NOBODY, "--key=high"], "takes TENANT=KEY"),
-        (["tiers", "--key=high=secret"], "belong to a --target"),
+        (["tiers", "--key=high=secret"], "belongs to a --target"),
+        (["tiers", "--trace=t.csv"], "the scenario 'tiers' replays none"),
+        (["agents", "--trace=t.csv"], "t.csv: No such file"),
+        (["crash", "--engine", NOBODY], "'kill' needs replicas that the lab has started"),
+        (["storm", "--engine", NOBODY], "/v1/models: Cannot connect"),
         (["tiers", "--target=gateway"], "is not a URL"),
     ],
 )

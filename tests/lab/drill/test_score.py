@@ -2,19 +2,21 @@ from dataclasses import replace
 
 import pytest
 
+from lab.drill.closed_loops import LoopScore, score_loops
 from lab.drill.plots import figures
+from lab.drill.results import Results
 from lab.drill.run import Observations
 from lab.drill.score import on_time, score, wasted
-from lab.drill.session import Results
 from lab.drill.tables import tables
 from lab.drill.watch import Sample
-from lab.load.client import Failure, Record
+from lab.load.record import Failure, Record
 from lab.load.replies import judge
 from lab.report.page import page
-from lab.scenario.plan import Call, Plan
+from lab.scenario.call import Call, Passage
+from lab.scenario.plan import Plan
 from lab.scenario.schema import Objective, Scenario
 
-CALL = Call("a", prompt=89, output=11, phase="p", group="app", timeout=4)
+CALL = Call("a", prompt=89, output=11, phase="p", group="app", shape="trace", timeout=4)
 SLO = Objective(ttft=1, tpot=0.04)
 SCENARIO = Scenario.model_validate({"phases": [{"name": "p", "trace": "unread"}]})
 
@@ -72,8 +74,46 @@ def test_only_a_prefix_shared_on_purpose_is_free():
     usage = judge(reply, False, None).usage
     counters = {"prompt_tokens_total": 90, "generation_tokens_total": 10}
     assert wasted([delivered(1, usage=usage)], counters) == 0
-    sharing = delivered(1, call=replace(CALL, shared_prefix=80), usage=usage)
+    sharing = delivered(1, call=replace(CALL, history=(Passage("system", "", 80),)), usage=usage)
     assert wasted([sharing], counters) == 0.8
+
+
+def test_vllm_counts_cache_hits_among_its_prompt_tokens_and_may_not_report_them_in_usage():
+    counters = {
+        "prompt_tokens_total": 178,
+        "prompt_tokens_cached_total": 80,
+        "generation_tokens_total": 22,
+    }
+    assert wasted([delivered(1)] * 2, counters) == 0
+
+
+def test_choices_are_decoded_side_by_side():
+    assert delivered(1.4, first_token=1, call=replace(CALL, n=8)).per_token == pytest.approx(0.04)
+
+
+def test_a_closed_loop_counts_its_window_its_starved_users_and_its_open_streams():
+    scenario = Scenario.model_validate(
+        {
+            "warm_up": "4s",
+            "tenants": {"app": {"users": 2, "sessions": {}}},
+            "phases": [{"name": "p", "duration": "10s"}],
+        }
+    )
+    first, second = replace(CALL, user=0), replace(CALL, user=1)
+    records = [
+        delivered(3, 1, first),  # in the warm-up
+        delivered(2, 1, replace(first, at=3)),
+        Record(replace(first, at=5), 0, "unfinished", 1, 5, streamed_by_end=8),
+        Record(second, 0, "refused", latency=1),
+        Record(replace(second, at=1), 0, "unfinished", latency=9),
+    ]
+    [loop] = score_loops(scenario, Plan([], [("p", 0, 10)]), records).values()
+    assert loop == LoopScore(10, 0, 9, 3 * 89 / 10, (2 * 11 + 8) / 10, lost=1, unfinished=2)
+
+
+def test_a_timing_model_that_lost_its_schedule_is_reported():
+    [warning] = scored([delivered(1)], schedule_slip_seconds_total=4).warnings
+    assert "ran 20% slow" in warning
 
 
 def test_waste_is_unknown_unless_prompts_and_outputs_are_both_counted():

@@ -12,7 +12,7 @@ from lab.load.client import Client, bearer
 from lab.load.loops import open_loop
 from lab.load.prompts import Prompts
 from lab.load.retries import pause_before_retry
-from lab.scenario.plan import Call
+from lab.scenario.call import Call
 from lab.scenario.schema import RetryBudget
 from tests.lab.load.test_replies import delta, stream
 
@@ -117,7 +117,7 @@ async def test_the_open_loop_waits_for_no_reply(serve):
 
     _, client = await serve(handler)
     async with client:
-        await open_loop(client, [Call("a", 20, 2, stream=False)] * 150, 0, records.append)
+        await open_loop(client, [Call("a", 20, 2, stream=False)] * 150, records.append)
     assert [record.outcome for record in records] == ["delivered"] * 150
 
 

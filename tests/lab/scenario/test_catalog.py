@@ -22,7 +22,7 @@ def test_tidegate_gets_a_valid_policy_with_no_limits(name, tmp_path):
     scenario = shipped(name)
     assert not scenario.arms["tidegate"].policy
     base = policy_for(scenario, ["http://127.0.0.1:9001"])
-    assert base.keys() == {"pools", "tenants"}
+    assert base.keys() == {"pools", "tenants"} | ({"defaults"} if scenario.speedup > 1 else set())
     for tenant in base["tenants"].values():
         assert tenant.keys() <= {"keys", "priority", "weight", "slo", "late"}
     for arm in scenario.arms.values():
@@ -40,6 +40,16 @@ def test_tidegate_gets_a_valid_policy_with_no_limits(name, tmp_path):
         ("arms: {../x: {via: direct}}", r":3: .*pattern"),
         ("client: {timeout: 40}", r":3: .*duration with its unit"),
         ("time_scale: 10\nfleet: {engine: {model: tinygpt}}", "needs 'model: sim'"),
+        ("speedup: 5\nfleet: {engine: {server: vllm, model: m}}", "'speedup' needs 'model: sim'"),
+        ("fleet: {engine: {server: vllm}}", ":3: fleet.engine: vLLM needs a real 'model'"),
+        ("fleet: {engine: {server: vllm, model: m, shed_kv: 0.9}}", "vLLM has no 'shed_kv'"),
+        ("fleet: {replicas: 1, standby: 1}", "at least one replica must be serving"),
+        ("tenants: {t: {users: 2}}", "phases.0: its calls need a tenant that has no 'users'"),
+        ("tenants: {t: {sessions: {}}}", ":3: tenants.t.sessions: sessions need 'users'"),
+        ("tenants: {t: {users: 2}, u: {}}", "'users' need phases whose 'duration'"),
+        ("arms: {x: {via: haproxy, tune: [per_replica]}}", "give 'per_replica' a value"),
+        ("arms: {x: {via: direct, without: [app]}}", "name some, not all, of app"),
+        ("arms: {x: {via: direct, users: {app: 4}}}", "not a tenant with 'users'"),
     ],
 )
 def test_a_mistake_is_named(addition, complaint, tmp_path):
@@ -54,15 +64,20 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
     assert catalog.read(tmp_path / "s.yaml") == catalog.read(clean)
 
 
-def test_the_time_scale_slows_engines_clients_objectives_and_peers_alike():
+def test_the_time_scale_slows_clients_objectives_and_peers_alike():
     scenario = shipped("tiers", "time_scale=10")
     slow, arm = for_arm(scenario, scenario.arms["haproxy-8"])
     engine, high = engines(slow.fleet)[0], slow.tenants["high"]
-    assert (engine.step_ms, engine.decode_ms, engine.prefill_rate) == pytest.approx((80, 3, 2200))
     assert (high.client.timeout, high.client.backoff) == ([100], 5)
     assert (high.slo.ttft, high.slo.tpot, arm.queue_timeout) == pytest.approx((10, 0.4, 6))
     assert (slow.phases[0].duration, slow.phases[0].rate) == pytest.approx((100, 13))
     assert (engine.kv_blocks, high.share, arm.per_replica) == (2000, 12, 8)
+
+
+def test_a_faster_clock_shortens_the_gateways_objectives_and_default_waits():
+    policy = policy_for(shipped("squeeze", "speedup=4"), ["http://127.0.0.1:9001"])
+    assert policy["tenants"]["high"]["slo"] == {"ttft": "500ms", "tpot": "20ms"}
+    assert policy["defaults"] == {"max_wait": "12.5s", "coalesce": {"grace": "2.5s"}}
 
 
 def test_an_arm_changes_only_what_it_spells_out():
@@ -72,7 +87,7 @@ def test_an_arm_changes_only_what_it_spells_out():
     assert (client.attempts, client.timeout, client.backoff) == (1, [9], 0.017)
     stubborn, _ = for_arm(scenario, scenario.arms["no-cancellation"])
     options = [(e.step_ms, e.kv_blocks, e.abort_on_disconnect) for e in engines(stubborn.fleet)]
-    assert options == [(16, 12500, False), (8, 12500, False)]
+    assert options == [(16, 12500, False), (None, 12500, False)]
 
 
 def test_a_shorter_run_keeps_its_rate():
@@ -103,8 +118,15 @@ def test_a_setting_means_what_it_would_in_the_file():
     assert (first.load, first.rate) == (None, 10)
 
 
-def test_the_example_in_the_docs_loads(tmp_path):
-    page = (Path(__file__).parents[3] / "docs/lab.md").read_text()
-    (tmp_path / "s.yaml").write_text(page.split("```yaml")[1].split("```")[0])
-    assert catalog.read(tmp_path / "s.yaml").tenants["users"].count == 1000
+def test_the_examples_in_the_docs_load(tmp_path):
+    docs = Path(__file__).parents[3] / "docs"
+    examples = []
+    for block in (docs / "scenarios.md").read_text().split("```yaml")[1:]:
+        (tmp_path / "s.yaml").write_text(block.split("```")[0])
+        examples.append(catalog.read(tmp_path / "s.yaml"))
+    assert [list(example.tenants) for example in examples] == [
+        ["chat", "users"],
+        ["chat", "agents"],
+    ]
+    page = (docs / "lab.md").read_text()
     assert [name for name in catalog.SHIPPED if f"`{name}`" not in page] == []

@@ -1,6 +1,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import islice, takewhile
 from statistics import quantiles
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from lab.errors import LabError
 from lab.load.prompts import Prompts
 from lab.scenario.plan import Traffic
+from lab.scenario.schema import Arm
 from lab.scenario.variants import for_arm
 from tests.lab.scenario.test_catalog import shipped
 
@@ -22,6 +24,16 @@ def calls(name, *settings, arm="tidegate", seed=1):
 
 def messages(call):
     return json.loads(PROMPTS.body(call))["messages"]
+
+
+def prompt_text(call):
+    return "".join(message["content"] for message in messages(call))
+
+
+def shared(*calls):
+    """The length of their prompts' common prefix."""
+    columns = zip(*map(prompt_text, calls), strict=False)
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
 def test_load_is_a_multiple_of_capacity():
@@ -77,6 +89,22 @@ def test_keys_repeat_across_tenants_but_never_within_one():
     keyed = [call for call in calls("chaos", "phases.0.calls=1000") if call.key]
     assert len({(call.tenant, call.key) for call in keyed}) == len(keyed)
     assert len({call.key for call in keyed}) < len(keyed) / 2
+
+
+def test_leaving_a_tenant_out_does_not_change_the_others_calls():
+    scenario, _ = for_arm(shipped("tiers"), Arm(via="direct"))
+    everyone = Traffic(scenario, 1).plan({}).calls
+    assert Traffic(scenario, 1).plan({}, ["low"]).calls == [c for c in everyone if c.group != "low"]
+
+
+def test_a_users_calls_do_not_depend_on_how_far_the_others_have_got():
+    scenario, _ = for_arm(shipped("squeeze"), Arm(via="direct"))
+    ahead, level = (Traffic(scenario, 1).plan({}) for _ in range(2))
+    others = list(islice(ahead.users[0], 5))
+    own = list(islice(ahead.users[1], 5))
+    assert own == list(islice(level.users[1], 5))
+    assert len({call.id for call in own + others}) == 10
+    assert (len(ahead.users), {call.group for call in ahead.calls}) == (200, {"high"})
 
 
 def test_a_plan_too_large_for_memory_is_refused():

@@ -1,0 +1,23 @@
+about: A high tenant arrives once long low-priority reasoning has filled the fleet.
+fleet:
+  replicas: 2
+  engine: {model: sim-gpu}
+speedup: 2
+settle: 30s
+client: {stream: true}
+tenants:
+  high: {priority: high, slo: {ttft: 2s, tpot: 80ms}, mix: {chat: 1}, client: {attempts: 1}}
+  low: {priority: low, users: 200, mix: {reasoning: 1}}
+shapes:
+  chat: {prompt: [500, 3000], output: [100, 400], max_tokens: 1024}
+  reasoning: {prompt: [1000, 3000], output: [4000, 12000], max_tokens: 16384}
+phases:
+  - {name: low-alone, duration: 50s}
+  - {name: both, duration: 60s, rate: 2}
+arms:
+  tidegate: {via: tidegate}
+  without-high: {via: tidegate, without: [high]} # the throughput that low should mostly keep
+  without-low: {via: tidegate, without: [low]}
+  haproxy: {via: haproxy, per_replica: 48}
+  smg-priority: {via: smg, per_replica: 48, reserved: 20, preempt: true}
+  vllm-priority: {via: direct, engine: {scheduling_policy: priority}}

@@ -1,0 +1,37 @@
+import pytest
+
+from lab.drill.tuning import search
+from lab.scenario.schema import Arm
+
+
+def best(goodput, **settings):
+    trials = search(Arm(via="smg", **settings))
+    try:
+        arm = next(trials)
+        while True:
+            arm = trials.send(goodput(arm))
+    except StopIteration as end:
+        return end.value
+
+
+@pytest.mark.parametrize("peak", [1, 3, 9, 24, 70, 250])
+def test_the_search_ends_within_a_step_of_the_peak(peak):
+    def goodput(arm):
+        return min(arm.per_replica / peak, peak / arm.per_replica)
+
+    assert goodput(best(goodput, per_replica=24, tune=["per_replica"])) > 1 / 1.4
+
+
+def test_it_goes_on_down_while_nothing_is_on_time():
+    def goodput(arm):
+        return arm.per_replica * (arm.per_replica < 10)
+
+    assert best(goodput, per_replica=24, tune=["per_replica"]).per_replica == 9
+
+
+def test_each_setting_is_searched_in_turn():
+    def goodput(arm):
+        return 10 + arm.preempt - abs(arm.queue_timeout - 2)
+
+    found = best(goodput, queue_timeout="1s", tune=["queue_timeout", "preempt"])
+    assert (found.queue_timeout, found.preempt) == (2, True)
