@@ -29,6 +29,7 @@ class Api:
     metrics: Detail = Detail.FULL
     api_key: str | None = None
     abort_on_disconnect: bool = True
+    any_model: bool = True  # whether a request may name another model
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY, middlewares=[self._guard])
@@ -50,20 +51,22 @@ class Api:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Check the key, which as in vLLM covers only `/v1`, and give every error one shape."""
+        """Check the key of a call to `/v1`, and give every error the shape that vLLM gives it."""
         try:
             if self.api_key and request.path.startswith("/v1"):
                 given = request.headers.get("Authorization", "").encode(errors="replace")
                 if not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
-                    raise RequestError("The API key is missing or wrong.", 401)
+                    return web.json_response({"error": "Unauthorized"}, status=401)
             return await handler(request)
         except RequestError as error:
-            return _json(error_body(str(error), error.status), error.status)
+            return _json(error_body(str(error), error.status, error.param), error.status)
         except web.HTTPError as error:
             return _json(error_body(error.text or error.reason, error.status), error.status)
 
     async def _generate(self, kind: type[Request], http: web.Request) -> web.StreamResponse:
         request = parse(await http.read(), kind)
+        if request.model and request.model != self.model and not self.any_model:
+            raise RequestError(f"The model `{request.model}` does not exist.", 404, "model")
         execution = self.engine.submit(request)
         try:
             reply = Reply(request, execution, self.model)

@@ -40,7 +40,9 @@ def replica(
     model: Annotated[
         str, Option(help="tinygpt, sim, sim-gpu, a Hugging Face id or a folder.")
     ] = "tinygpt",
-    served_model_name: Annotated[str | None, Option(help="Default: the value of --model.")] = None,
+    served_model_name: Annotated[
+        str | None, Option(help="The only name that requests may use.")
+    ] = None,
     api_key: Annotated[str | None, Option(help="Bearer token that /v1 requires.")] = None,
     device: Annotated[Device, Option(help="Where a real model runs.")] = Device.CPU,
     threads: Annotated[int, Option(min=1, help="CPU threads for a real model.")] = 1,
@@ -112,7 +114,12 @@ def replica(
             )
         engine = Engine(scheduler, runner, Shedding(shed_waiting, shed_kv))
         web_app = Api(
-            engine, served_model_name or model, metrics, api_key, abort_on_disconnect
+            engine,
+            served_model_name or model,
+            metrics,
+            api_key,
+            abort_on_disconnect,
+            any_model=served_model_name is None,
         ).app()
         if isinstance(runner, SimRunner):
             Faults(engine, runner).install(web_app)

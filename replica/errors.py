@@ -4,9 +4,10 @@
 class RequestError(Exception):
     """A request cannot be served. The message is meant for its client."""
 
-    def __init__(self, message: str, status: int = 400) -> None:
+    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.param = param
 
 
 class StartupError(Exception):

@@ -28,18 +28,23 @@ class Choice:
         self._index = index
         self._sequence = sequence
         self._decode = tokenizer.decoder(sequence.tokens)
-        self._decoded = sequence.prompt_tokens
+        self._said = 0  # tokens
         self._stops = StopStrings(stops) if stops else None
 
     def advance(self) -> Delta:
-        sequence, stop = self._sequence, None
-        text, finish = self._decode(sequence.tokens[self._decoded :]), sequence.finish
-        self._decoded = len(sequence.tokens)
-        if self._stops:
-            text = self._stops.feed(text, last=bool(finish))
-            if stop := self._stops.found:
-                finish = "stop"
-        return Delta(self._index, text, sequence.output_tokens, finish, stop)
+        sequence, before = self._sequence, self._said
+        self._said, finish = sequence.output_tokens, sequence.finish
+        tokens = sequence.tokens[sequence.prompt_tokens + before :]
+        if not self._stops:
+            return Delta(self._index, self._decode(tokens), self._said, finish)
+        text = ""
+        for said, token in enumerate(tokens, before + 1):
+            text += self._stops.feed(
+                self._decode([token]), last=bool(finish) and said == self._said
+            )
+            if self._stops.found:  # the step's later tokens are dropped, as in vLLM
+                return Delta(self._index, text, said, "stop", self._stops.found)
+        return Delta(self._index, text, self._said, finish)
 
 
 class Execution:

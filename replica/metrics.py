@@ -67,8 +67,9 @@ class Metrics(Collector):
         count = self._scheduler.counters
         yield "executions", "Requests accepted.", count.executions
         yield "num_preemptions", "Sequences evicted for lack of KV.", count.preemptions
-        yield "prompt_tokens", "Tokens prefilled or recomputed.", count.prompt_tokens
-        yield "prompt_tokens_computed", "Tokens prefilled or recomputed.", count.prompt_tokens
+        yield "prompt_tokens", "Tokens of prompts that got a first token.", count.prompt_tokens
+        yield "prompt_tokens_cached", "The cache hits among those.", count.prompt_tokens_cached
+        yield "prompt_tokens_computed", "Prefilled or recomputed.", count.prompt_tokens_computed
         yield "generation_tokens", "Tokens generated.", count.generation_tokens
         yield "prefix_cache_queries", "Prompt tokens looked up.", count.prefix_cache_queries
         yield "prefix_cache_hits", "Prompt tokens found in the cache.", count.prefix_cache_hits

@@ -13,9 +13,9 @@ from replica.request import ChatRequest, Request, StreamOptions
 _DONE = b"data: [DONE]\n\n"
 
 
-def error_body(message: str, status: int) -> bytes:
+def error_body(message: str, status: int, param: str | None = None) -> bytes:
     kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    return encode({"error": {"message": message, "type": kind, "param": None, "code": status}})
+    return encode({"error": {"message": message, "type": kind, "param": param, "code": status}})
 
 
 class Reply:

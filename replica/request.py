@@ -32,6 +32,7 @@ class Request(msgspec.Struct, kw_only=True):
 
     default_max_tokens: ClassVar[int | None] = None  # None: the rest of the context
 
+    model: str | None = None
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
@@ -47,6 +48,8 @@ class Request(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         if self.stream_options and not self.stream:
             raise ValueError("`stream_options` needs `stream: true`")
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("`n` must be 1 with a temperature of 0")
 
     @property
     def stops(self) -> list[str]:

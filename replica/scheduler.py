@@ -35,7 +35,9 @@ class Policy(StrEnum):
 class Counters:
     executions: int = 0
     preemptions: int = 0
-    prompt_tokens: int = 0  # as computed: recomputed and later aborted ones too, cache hits not
+    prompt_tokens: int = 0  # as in vLLM: a sequence's whole prompt, at its first token
+    prompt_tokens_cached: int = 0  # the cache hits among those
+    prompt_tokens_computed: int = 0  # with recomputed and later aborted ones, without cache hits
     generation_tokens: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
@@ -103,7 +105,7 @@ class Scheduler:
         for chunk, tokens in zip(plan, outputs, strict=True):
             sequence = chunk.sequence
             if not chunk.decodes:
-                self.counters.prompt_tokens += chunk.end - chunk.start
+                self.counters.prompt_tokens_computed += chunk.end - chunk.start
             if tokens and tokens[0] == FAILED:
                 for block in chunk.blocks:
                     self.pool.forget(block)
@@ -173,6 +175,9 @@ class Scheduler:
         return victim
 
     def _extend(self, sequence: Sequence, tokens: Tokens) -> None:
+        if not sequence.output_tokens:
+            self.counters.prompt_tokens += sequence.prompt_tokens
+            self.counters.prompt_tokens_cached += sequence.cached_tokens or 0
         sequence.tokens.extend(tokens)
         sequence.output_tokens += len(tokens)
         if tokens[-1] in sequence.sampling.stop_tokens:

@@ -62,7 +62,7 @@ class ByteTokenizer:
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, holding back what may be the start of one."""
+    """Passes text on up to the stop string that ends first, holding back what may begin one."""
 
     def __init__(self, stops: list[str]) -> None:
         self.found: str | None = None
@@ -71,9 +71,9 @@ class StopStrings:
 
     def feed(self, text: str, *, last: bool) -> str:
         text = self._held + text
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            at, self.found = min(found)
-            return text[:at]
+        if found := [stop for stop in self._stops if stop in text]:
+            self.found = min(found, key=lambda stop: text.index(stop) + len(stop))
+            return text[: text.index(self.found)]
         safe = len(text) if last else self._first_possible_stop(text)
         self._held = text[safe:]
         return text[:safe]

@@ -4,6 +4,7 @@ import io
 import openai
 import pytest
 
+from gateway.upstream.dialects import read_load, recognise
 from replica.api import MAX_BODY
 from replica.blocks import BlockPool
 from replica.engine import Shedding
@@ -56,11 +57,20 @@ async def test_a_stream_is_a_role_then_tokens_then_usage_then_done(sim, continuo
     assert counts == (list(range(1, 21)) if continuous else [])
 
 
+async def test_a_chat_sends_its_headers_at_once_and_its_role_only_with_a_token(sim):
+    await sim.fault("hang")
+    response = await sim.post(CHAT, messages=[user(PROMPT)], stream=True)
+    await sim.fault("device")
+    error, _ = await events(response)
+    assert (response.status, error["error"]["code"]) == (200, 500)
+
+
 async def test_a_stop_string_ends_the_reply_and_the_work(sim):
     stop = reply(PROMPT)[5:9]
     *chunks, _ = await events(await sim.post(COMPLETIONS, prompt=PROMPT, stop=stop, stream=True))
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == reply(PROMPT)[:5]
-    assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+    last = chunks[-1]["choices"][0]
+    assert (last["finish_reason"], last["stop_reason"]) == ("stop", stop)
     assert (await sim.metrics())["generation_tokens_total"] == 9
     assert await sim.chat(user(PROMPT), stop=["!", stop]) == reply(PROMPT)[:5]
 
@@ -90,6 +100,7 @@ async def test_a_stop_string_ends_the_reply_and_the_work(sim):
         (COMPLETIONS, b'{"prompt":"a","stop":""}', 400, "stop"),
         (COMPLETIONS, b'{"prompt":"a","n":0}', 400, "$.n"),
         (COMPLETIONS, b'{"prompt":["a","b"],"n":513}', 400, "at most 1024"),
+        (COMPLETIONS, b'{"prompt":"a","n":2,"temperature":0}', 400, "`n` must be 1"),
         (COMPLETIONS, b'{"prompt":[]}', 400, "$.prompt"),
         (COMPLETIONS, b'{"prompt":["a",""]}', 400, "empty"),
         (COMPLETIONS, b'{"prompt":"a","stream_options":{}}', 400, "stream: true"),
@@ -130,7 +141,7 @@ async def test_a_disconnect_aborts_unless_told_not_to(stream, abort, generated):
         await sim.engine.idle.wait()
         metrics = await sim.metrics()
         assert metrics["generation_tokens_total"] == generated
-        assert metrics["prompt_tokens_total"] == PROMPT_BYTES + 3
+        assert metrics["prompt_tokens_computed_total"] == PROMPT_BYTES + 3
         assert metrics["kv_cache_usage_perc"] == metrics["num_requests_running"] == 0
 
 
@@ -152,16 +163,23 @@ async def test_the_engine_can_shed_load_itself(shedding, accepted):
 async def test_quieter_engines_hide_gauges_but_not_counters(detail, shown):
     gauges = ["num_requests_waiting", "num_requests_running"]
     gauges += ["kv_cache_usage_perc", "kv_cache_capacity_tokens"]
-    counters = [
-        "executions",
-        "num_preemptions",
-        "prompt_tokens",
-        "prompt_tokens_computed",
-        "generation_tokens",
-    ]
+    counters = ["executions", "num_preemptions", "generation_tokens"]
+    counters += ["prompt_tokens", "prompt_tokens_cached", "prompt_tokens_computed"]
     counters += ["prefix_cache_queries", "prefix_cache_hits", "schedule_slip_seconds"]
     async with serving(metrics=detail) as sim:
         assert set(await sim.metrics()) == {*gauges[:shown], *(f"{c}_total" for c in counters)}
+
+
+async def test_the_gateway_reads_the_vllm_page_as_vllms():
+    async with serving(metrics=Detail.VLLM, pool=BlockPool(8)) as sim:
+        await sim.fault("hang")
+        stream = await sim.post(COMPLETIONS, prompt="a" * 32, stream=True)
+        page = await (await sim.session.get("/metrics")).read()
+        stream.close()
+    load = read_load(page)
+    assert (recognise(page).name, load.kv_capacity, load.kv_usage) == ("vllm", 128, 0.25)
+    assert b'\nvllm:num_requests_running{engine="0",model_name="test-model"} 1.0\n' in page
+    assert b'block_size="16"' in page and b'num_gpu_blocks="8"' in page
 
 
 @pytest.mark.parametrize(("given", "status"), [("Bearer k", 200), ("Bearer é", 401), ("", 401)])

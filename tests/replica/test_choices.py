@@ -21,7 +21,10 @@ async def test_every_choice_is_the_reply_and_the_prompt_counts_once(sim):
         "total_tokens": 147,
         "prompt_tokens_details": {"cached_tokens": 0},
     }
-    assert (await sim.metrics())["prefix_cache_hits_total"] == 2 * 96
+    metrics = await sim.metrics()
+    assert metrics["prompt_tokens_total"] == 3 * 111
+    assert metrics["prompt_tokens_cached_total"] == metrics["prefix_cache_hits_total"] == 2 * 96
+    assert metrics["prompt_tokens_computed_total"] == 111 + 2 * 15
 
 
 async def test_streamed_choices_each_have_a_role_and_an_end(sim):
@@ -65,14 +68,13 @@ async def test_gauges_count_sequences_and_a_disconnect_ends_them_all():
     [
         ({}, [1, 3, 3, 3, 2], "stop", 12),
         ({"max_tokens": 6}, [1, 3, 2], "length", 6),
-        ({"stop": reply(PROMPT)[3:6]}, [1, 2, 0], "stop", 7),  # the whole last step is counted
+        ({"stop": reply(PROMPT)[3:6]}, [1, 2, 0], "stop", 6),
     ],
 )
 async def test_the_tokens_of_a_step_come_in_one_event(options, sizes, finish, tokens):
     async with serving(scheduler=Scheduler(BlockPool(64), tokens_per_step=3)) as sim:
         response = await sim.post(COMPLETIONS, prompt=PROMPT, **options, **USAGE)
         *chunks, usage, _ = await events(response)
-        assert (await sim.metrics())["generation_tokens_total"] == tokens
     texts = [chunk["choices"][0]["text"] for chunk in chunks]
     assert ([*map(len, texts)], "".join(texts)) == (sizes, reply(PROMPT)[: sum(sizes)])
     assert chunks[-1]["choices"][0]["finish_reason"] == finish

@@ -44,6 +44,30 @@ async def test_crash_exits_at_once():
         assert await child.wait() == 1
 
 
+async def test_options_override_the_gpu_models_defaults():
+    options = "--model=sim-gpu", "--speedup=1000", "--tokens-per-step=4", "--max-seqs=1"
+    async with process(*options) as (_, sim):
+        prompt = "a" * 100_000 + PROMPT
+        *chunks, _ = await events(await sim.post(COMPLETIONS, prompt=prompt, n=2, stream=True))
+        assert [len(chunk["choices"][0]["text"]) for chunk in chunks] == [1, 4, 4, 3] * 2
+        assert (await sim.metrics())["kv_cache_capacity_tokens"] == 300_000
+
+
+async def test_a_speedup_that_no_machine_can_reach_shows_as_slip():
+    async with process("--model=sim", "--speedup=1e12") as (_, sim):
+        for _ in range(2):  # it is counted when the next step begins
+            await sim.complete("a", max_tokens=20_000)
+        assert (await sim.metrics())["schedule_slip_seconds_total"] > 0
+
+
+async def test_a_replica_that_was_given_a_name_serves_no_other():
+    async with process(*SIM, "--served-model-name=tide") as (_, sim):
+        assert await sim.complete(PROMPT, model="tide") == await sim.complete(PROMPT)
+        response = await sim.post(COMPLETIONS, prompt=PROMPT, model="sim")
+        error = (await response.json())["error"]
+        assert (response.status, error["type"], error["param"]) == (404, "NotFoundError", "model")
+
+
 async def test_the_default_model_is_tinygpt_which_has_no_faults():
     async with process() as (_, tinygpt):
         assert len(await tinygpt.chat(user("Hello"), max_tokens=5)) == 5

@@ -48,7 +48,7 @@ def test_the_youngest_is_preempted_and_its_recomputation_is_counted():
     run_dry(scheduler)
     counted = scheduler.counters
     assert (counted.preemptions, counted.generation_tokens) == (1, 20)
-    assert counted.prompt_tokens == 19 + 19 + 21
+    assert (counted.prompt_tokens, counted.prompt_tokens_computed) == (19 + 19, 19 + 19 + 21)
 
 
 def test_a_waiting_sequence_evicts_nobody_whatever_its_priority():
@@ -85,7 +85,12 @@ def test_work_on_a_sequence_aborted_in_mid_step_is_counted():
     plan = scheduler.plan()
     scheduler.finish(sequence)
     assert scheduler.commit(plan, [[]]) == []
-    assert (scheduler.counters.prompt_tokens, scheduler.pool.usage) == (64, 0)
+    counted = scheduler.counters
+    assert (counted.prompt_tokens_computed, counted.prompt_tokens, scheduler.pool.usage) == (
+        64,
+        0,
+        0,
+    )
 
 
 def test_a_stop_token_ends_a_sequence():
@@ -114,7 +119,8 @@ def test_a_prefix_is_cached_in_whole_blocks_and_only_at_the_same_place():
     assert cached_after(scheduler, range(10, 50)) == 0
     counted = scheduler.counters
     assert (counted.prefix_cache_queries, counted.prefix_cache_hits) == (177, 70)
-    assert counted.prompt_tokens == 177 - 70
+    assert (counted.prompt_tokens, counted.prompt_tokens_cached) == (177, 70)
+    assert counted.prompt_tokens_computed == 177 - 70
 
 
 def test_the_tail_of_the_least_recently_used_prefix_is_evicted_first():
