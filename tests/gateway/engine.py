@@ -16,7 +16,7 @@ from tests.gateway.waiting import until
 
 TEXT = (string.ascii_letters + string.digits) * 40
 LENGTH = 8  # of a reply that no `max_tokens` limits
-SSE = {"Content-Type": "text/event-stream"}
+SSE = {"Content-Type": "text/event-stream; charset=utf-8"}
 
 
 class Call:
@@ -41,6 +41,16 @@ class Call:
         if "messages" in fields:
             return fields["messages"][0]["content"]
         return fields.get("prompt") or fields.get("input")
+
+    @property
+    def sequences(self):
+        """What vLLM's gauges count: one for each sample of each prompt."""
+        try:
+            prompt, samples = self.prompt, self.json.get("n") or 1
+        except ValueError, LookupError, AttributeError:
+            return 1
+        batch = isinstance(prompt, list) and self.path.endswith(("/v1/completions", "/embeddings"))
+        return samples * (len(prompt) if batch else 1)
 
     def release(self):
         self.released.set()
@@ -70,7 +80,7 @@ class Engine:
         """`async (call) -> response`, in place of `answer`. It returns None if it used `send`."""
         self.text, self.model = TEXT, model
         self.kv, self.kv_tokens, self.waiting, self.generated = 0.0, 500_000, 0, 0
-        self.pages = {"/health": 200, "/ready": 200, "/metrics": self.vllm_page}
+        self.pages = {"/health": 200, "/metrics": self.vllm_page}
         """What a GET gets: a status, a text, a function for either, or an Event to stall on."""
         self._prefix, self._key, self._tls, self._address = prefix, key, tls, (host, port)
         self._runner = None
@@ -124,13 +134,14 @@ class Engine:
             call.release()
 
     def vllm_page(self):
-        return (
-            f"vllm:num_requests_running {max(len(self.running) - self.waiting, 0)}\n"
-            f"vllm:num_requests_waiting {self.waiting}\n"
-            f"vllm:kv_cache_usage_perc {self.kv}\n"
-            f"vllm:generation_tokens_total {self.generated}\n"
-            f'vllm:cache_config_info{{kv_cache_size_tokens="{self.kv_tokens}"}} 1\n'
-        )
+        sequences = sum(call.sequences for call in self.running)
+        figures = {
+            "num_requests_running": max(sequences - self.waiting, 0),
+            "num_requests_waiting": self.waiting,
+            "kv_cache_usage_perc": self.kv,
+            "generation_tokens_total": self.generated,
+        }
+        return shapes.metrics_page(self.model, figures, self.kv_tokens)
 
     async def answer(self, call):
         """The ordinary reply of the call's API."""
@@ -153,15 +164,14 @@ class Engine:
     async def _handle(self, request):
         self.requests.append(request)
         path = request.path.removeprefix(self._prefix)
-        if self._key and request.headers.get("Authorization") != f"Bearer {self._key}":
-            return web.Response(status=401)
+        guarded = self._key and path.startswith("/v1")
+        if guarded and request.headers.get("Authorization") != f"Bearer {self._key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
         if request.method == "GET" and not path.startswith("/v1/responses/"):
             return await self._page(path)
         body = await request.content.read()
         if path == "/tokenize":
-            fields = json.loads(body)
-            text = fields.get("prompt") or fields["content"]
-            return web.json_response({"tokens": list(map(ord, text))})
+            return web.json_response(shapes.tokenized(json.loads(body)))
         call = Call(request, body, len(self.calls))
         self.calls.append(call)
         self.peak = max(self.peak, len(self.running))
@@ -176,7 +186,7 @@ class Engine:
 
     async def _page(self, path):
         if path == "/v1/models":
-            return web.json_response({"data": [{"id": self.model}]})
+            return web.json_response({"object": "list", "data": [{"id": self.model}]})
         page = self.pages.get(path, 404)
         page = page() if callable(page) else page
         if isinstance(page, asyncio.Event):
@@ -189,7 +199,7 @@ def answers(status, body=None, headers=None):
     """A script that gives every call the same JSON answer."""
 
     async def script(call):
-        error = {"error": {"message": f"scripted {status}", "code": status}}
+        error = shapes.error(status, f"scripted {status}", call.path)
         return web.json_response(error if body is None else body, status=status, headers=headers)
 
     return script
