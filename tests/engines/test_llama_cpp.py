@@ -1,19 +1,18 @@
-"""A real `llama-server`, if there is one on PATH, behind the gateway with TinyGPT's weights."""
+"""A real `llama-server` behind the gateway with TinyGPT's weights."""
 
 import asyncio
 import contextlib
-import shutil
 import subprocess
 
-import anthropic
 import openai
 import pytest
 
 from lab.bench.rig import program
+from lab.fleet.processes import HOST, free_port, url_of
+from tests.engines.observed import charged, logged, replica_shows
+from tests.engines.sdks import every_api, streamed_or_not
 from tests.gateway.harness import CHAT, chat, pool, tenants
-from tests.gateway.waiting import free_port, until
-
-pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+from tests.gateway.waiting import until
 
 COMPLETIONS = "/v1/completions"
 SLOTS = 2
@@ -64,17 +63,49 @@ class Wire:
 
 
 class Llama:
-    def __init__(self, weights, *options):
+    def __init__(self, launcher, weights, *options):
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        argv = ["llama-server", "--host", "127.0.0.1", "--port", str(self.port), "--metrics"]
+        self.url = url_of(self.port)
+        argv = [launcher.find("llama-server"), "--host", HOST, "--port", str(self.port)]
         argv += ["-m", weights, "--alias", "m", "-t", "1", "-np", str(SLOTS), "-c", "1024"]
-        quiet = subprocess.DEVNULL
-        self.process = subprocess.Popen([*argv, *options], stdout=quiet, stderr=quiet)
+        self.child = launcher.processes.start(f"llama-{self.port}", [*argv, "--metrics", *options])
+        launcher.wait_for([self])
 
-    def close(self):
-        self.process.kill()
-        self.process.wait()
+
+@pytest.fixture(scope="module")
+def weights(launcher):
+    launcher.find("llama-server")
+    path = launcher.processes.folder / "tinygpt.gguf"
+    subprocess.run(program("to_gguf", path), check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def llama(launcher, weights):
+    server = Llama(launcher, weights)
+    yield server
+    server.child.kill()
+
+
+@pytest.fixture
+def embedder(launcher, weights):
+    server = Llama(launcher, weights, "--embeddings", "--pooling", "mean")
+    yield server
+    server.child.kill()
+
+
+@pytest.fixture
+def breaks():
+    """After how many events to break each of the next streams."""
+    return []
+
+
+@pytest.fixture
+async def wires(llama, breaks):
+    wires = [await Wire(llama.port, breaks).start() for _ in range(2)]
+    yield wires
+    for wire in wires:
+        wire.server.close()
 
 
 async def behind(gateway, *replicas, **sections):
@@ -83,56 +114,46 @@ async def behind(gateway, *replicas, **sections):
     return gw
 
 
-async def test_llama_cpp_behind_the_gateway(gateway, tmp_path):
-    """One test, since writing the weights takes seconds."""
-    weights = tmp_path / "tinygpt.gguf"
-    await asyncio.to_thread(subprocess.run, program("to_gguf", weights), check=True)
-    with contextlib.ExitStack() as stack:
-        llama = stack.enter_context(contextlib.closing(Llama(weights)))
-        pooling = Llama(weights, "--embeddings", "--pooling", "mean")
-        stack.callback(pooling.close)
-        breaks = []
-        wires = [await Wire(llama.port, breaks).start() for _ in range(2)]
-        for wire in wires:
-            stack.callback(wire.server.close)
-        await the_sdks_get_the_usage_that_is_charged(await behind(gateway, llama))
-        await embeddings_are_charged(await behind(gateway, pooling))
-        await a_retry_adopts_its_call(await behind(gateway, wires[0]), wires[0])
-        await overload_is_refused_and_high_is_served(gateway, llama)
-        await a_continued_stream_equals_an_uninterrupted_one(gateway, wires, breaks)
+@every_api
+@streamed_or_not
+async def test_the_sdks_get_the_usage_that_is_charged(front, connect, llama, api, stream):
+    gw, sdks = await front(llama)
+    request = {"api": api, "prompt": "hello", "stream": stream, "limit": 5, **GREEDY}
+    reply = await sdks.ask(**request)
+    assert reply == await connect(llama).ask(**request)
+    record = await logged(gw)
+    assert (record.outcome, charged(record)) == ("delivered", reply.usage)
+    assert len(reply.text) == record.output_tokens == 5  # a token is a character
 
 
-async def the_sdks_get_the_usage_that_is_charged(gw):
-    async def charged(usage):
-        await gw.shows(running=0)
-        record = gw.records[-1]
-        prompt = usage.input_tokens + (getattr(usage, "cache_read_input_tokens", 0) or 0)
-        assert (record.outcome, record.prompt_tokens) == ("delivered", prompt)
-        assert record.output_tokens == usage.output_tokens == 5
-
-    async with openai.AsyncOpenAI(base_url=f"{gw.url}/v1", api_key="k") as sdk:
-        request = {"model": "m", "input": "hello", "max_output_tokens": 5, "temperature": 0}
-        await charged((await sdk.responses.create(**request)).usage)
-        events = [event async for event in await sdk.responses.create(**request, stream=True)]
-        await charged(events[-1].response.usage)
-        with pytest.raises(openai.BadRequestError, match="context size"):
-            await sdk.chat.completions.create(**chat("long" * 500), stream=True)
-    async with anthropic.AsyncAnthropic(base_url=gw.url, api_key="k") as sdk:
-        request = chat("hello", max_tokens=5, extra_body={"temperature": 0})
-        await charged((await sdk.messages.create(**request)).usage)
-        async with sdk.messages.stream(**request) as stream:
-            message = await stream.get_final_message()
-        await charged(message.usage)
+async def test_a_prompt_that_is_too_long(front, llama):
+    _, sdks = await front(llama)
+    with pytest.raises(openai.BadRequestError, match="context size"):
+        await sdks.ask("chat", "long" * 500, stream=True)
 
 
-async def embeddings_are_charged(gw):
+async def test_several_samples(front, llama):
+    gw, sdks = await front(llama)
+    reply = await sdks.openai.chat.completions.create(**chat(max_tokens=5, n=2, temperature=0))
+    assert [len(choice.message.content) for choice in reply.choices] == [5, 5]
+    assert (await logged(gw)).output_tokens == reply.usage.completion_tokens
+
+
+async def test_the_gateway_reads_its_gauges(front, llama):
+    gw, _ = await front(llama)
+    await replica_shows(gw, llama, engine="llama.cpp", running=0, waiting=0, kv_usage=None)
+
+
+async def test_embeddings_are_charged(gateway, embedder):
+    gw = await behind(gateway, embedder)
     async with openai.AsyncOpenAI(base_url=f"{gw.url}/v1", api_key="k") as sdk:
         reply = await sdk.embeddings.create(model="m", input=["one", "three"])
     assert [len(item.embedding) for item in reply.data] == [256, 256]
     assert (await until(lambda: gw.records))[0].prompt_tokens == reply.usage.prompt_tokens == 8
 
 
-async def a_retry_adopts_its_call(gw, wire):
+async def test_a_retry_adopts_its_call(gateway, wires):
+    gw = await behind(gateway, wire := wires[0])
     wire.flowing.clear()
     async with openai.AsyncOpenAI(base_url=f"{gw.url}/v1", api_key="k") as sdk:
         impatient = sdk.with_options(timeout=0.3, max_retries=8)
@@ -145,7 +166,7 @@ async def a_retry_adopts_its_call(gw, wire):
     assert (gw.records[-1].joined, wire.calls) == ("orphan", 1)
 
 
-async def overload_is_refused_and_high_is_served(gateway, llama):
+async def test_overload_is_refused_and_high_is_served(gateway, llama):
     known = tenants(high={"priority": "high"}, low={"priority": "low"})
     gw = await behind(gateway, llama, tenants=known, queue={"max_requests": 4})
     refusals = []
@@ -179,7 +200,7 @@ def as_seen(answer):
     }
 
 
-async def a_continued_stream_equals_an_uninterrupted_one(gateway, wires, breaks):
+async def test_a_continued_stream_equals_an_uninterrupted_one(gateway, wires, breaks):
     async def compare(path, request, events):
         gw = await behind(gateway, *wires)
         whole = as_seen(await gw.post(path, request | COUNTED))
