@@ -131,8 +131,10 @@ class Engine:
                 self._fail(execution, "The model's output for this request was not finite.")
             elif finish := execution.advance(sequence):
                 self._finish(sequence, finish)
-            self._unflushed.add(execution)
-        self._output.set()
+            if execution.streamed:
+                self._unflushed.add(execution)
+        if self._unflushed:
+            self._output.set()
 
     def _finish(self, sequence: Sequence, reason: Finish) -> None:
         if self._executions.pop(sequence, None):

@@ -57,7 +57,7 @@ class Execution:
             sequence: Choice(index, sequence, tokenizer, request.stops)
             for index, sequence in enumerate(sequences)
         }
-        self._streamed = bool(request.stream)
+        self.streamed = bool(request.stream)
         self._started = False
         self._deltas: list[Delta] = []
         self._readable = asyncio.Event()
@@ -90,7 +90,7 @@ class Execution:
         return delta.finish
 
     def flush(self) -> None:
-        if self._streamed and self._deltas:
+        if self.streamed and self._deltas:
             self._readable.set()
 
     def fail(self, error: str) -> None:
