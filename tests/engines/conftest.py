@@ -35,7 +35,7 @@ class Launcher:
     def __init__(self, runner, processes):
         self._runner, self.processes = runner, processes
         self._cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
-        self.vllms, self._chat = [], []
+        self._chat = []
 
     def find(self, name):
         if not (command := program(name)):
@@ -49,8 +49,7 @@ class Launcher:
         return servers
 
     def start_vllm(self, model, options):
-        self.vllms += [Vllm(self.processes, self.find("vllm"), model, options, next(self._cores))]
-        return self.vllms[-1]
+        return Vllm(self.processes, self.find("vllm"), model, options, next(self._cores))
 
     def chat_servers(self, count):
         self._chat = [server for server in self._chat if server.child.alive]
@@ -69,10 +68,7 @@ def launcher(tmp_path_factory):
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         stack = contextlib.AsyncExitStack()
         processes = Processes(tmp_path_factory.mktemp("engines"))
-        launcher = Launcher(runner, runner.run(stack.enter_async_context(processes)))
-        yield launcher
-        for server in launcher.vllms:
-            server.kill()
+        yield Launcher(runner, runner.run(stack.enter_async_context(processes)))
         runner.run(stack.aclose())
 
 

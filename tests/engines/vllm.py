@@ -7,7 +7,6 @@ import json
 from pathlib import Path
 
 import aiohttp
-import psutil
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -93,30 +92,10 @@ class Vllm:
             "VLLM_SERVER_DEV_MODE": "1",  # for /abort_requests
         }
         self.child = processes.start(f"vllm-{port}", [command, "serve", model, *flags], env)
-        self._processes = set()
-
-    def terminate(self):
-        self._note_processes()
-        self.child.process.terminate()
 
     def kill(self):
-        """As a crash does, but with nothing left in /dev/shm."""
-        self._note_processes()
-        for process in self._processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                # Python's resource tracker frees the others' shared memory, and then exits.
-                if "resource_tracker" not in " ".join(process.cmdline()):
-                    process.kill()
-            for openmp in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{process.pid}_*"):
-                openmp.unlink(missing_ok=True)
+        self.child.kill()
         self.child.process.wait()
-        psutil.wait_procs(self._processes, timeout=10)
-        self._processes.clear()
-
-    def _note_processes(self):
-        if self.child.alive:
-            server = psutil.Process(self.child.process.pid)
-            self._processes |= {server, *server.children(recursive=True)}
 
     @contextlib.contextmanager
     def holding(self):
