@@ -82,9 +82,7 @@ class Api:
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         request, runner = parse(await http.read(), TokenizeRequest), self.engine.runner
-        if len(request.prompt) > runner.context * runner.tokenizer.longest_token:
-            raise RequestError(f"The prompt is longer than the context of {runner.context} tokens.")
-        tokens = list(runner.tokenizer.encode(request.prompt, special=request.add_special_tokens))
+        tokens = request.tokens(runner.tokenizer, runner.context)
         answer = {"count": len(tokens), "max_model_len": runner.context, "tokens": tokens}
         return web.json_response(answer)
 

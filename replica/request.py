@@ -65,11 +65,14 @@ class Request(msgspec.Struct, kw_only=True):
             raise RequestError(f"`n` times the number of prompts may be at most {MAX_SEQUENCES}.")
         return [self._prompt(turns, tokenizer, context) for turns in conversations]
 
-    def _prompt(self, turns: list[Turn], tokenizer: Tokenizer, context: int) -> Prompt:
+    def _tokens(self, turns: list[Turn], tokenizer: Tokenizer, context: int) -> array[int]:
         characters = sum(len(turn.content) or 1 for turn in turns)
         if characters > context * tokenizer.longest_token:
             raise _too_long(context, "the prompt alone is longer")
-        tokens = array("I", self._encode(turns, tokenizer))
+        return array("I", self._encode(turns, tokenizer))
+
+    def _prompt(self, turns: list[Turn], tokenizer: Tokenizer, context: int) -> Prompt:
+        tokens = self._tokens(turns, tokenizer, context)
         if not tokens:
             raise RequestError("The prompt is empty.")
         room = context - len(tokens)
@@ -138,9 +141,26 @@ class ChatRequest(Request):
         return tokenizer.encode_chat(turns, self.ending)
 
 
-class TokenizeRequest(msgspec.Struct):
-    prompt: str
-    add_special_tokens: bool = True
+class TokenizeRequest(ChatRequest):
+    """A chat's `messages`, or else a completion's `prompt`."""
+
+    messages: list[Message] = msgspec.field(default_factory=list)
+    prompt: str | None = None
+    add_special_tokens: bool = True  # to a prompt; a chat has those of its template
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt is None and not self.messages:
+            raise ValueError("`prompt` or `messages` is required")
+
+    def tokens(self, tokenizer: Tokenizer, context: int) -> list[int]:
+        [turns] = self._conversations() if self.messages else [[Turn("user", self.prompt or "")]]
+        return self._tokens(turns, tokenizer, context).tolist()
+
+    def _encode(self, turns: list[Turn], tokenizer: Tokenizer) -> Iterable[int]:
+        if self.messages:
+            return super()._encode(turns, tokenizer)
+        return tokenizer.encode(turns[0].content, special=self.add_special_tokens)
 
 
 def parse[Body](body: bytes, kind: type[Body]) -> Body:

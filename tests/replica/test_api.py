@@ -10,7 +10,8 @@ from replica.blocks import BlockPool
 from replica.engine import Shedding
 from replica.metrics import Detail
 from replica.script import directive, reply
-from tests.replica.support import CHAT, COMPLETIONS, events, serving, until, user
+from replica.text import ASSISTANT, END, USER
+from tests.replica.support import CHAT, COMPLETIONS, CONTINUE, events, serving, until, user
 
 PROMPT = f"Héllo {directive(20)}"
 PROMPT_BYTES = len(PROMPT.encode())
@@ -40,8 +41,17 @@ async def test_the_openai_sdk_reads_every_kind_of_reply(sim):
 async def test_tokenize_answers_as_vllm_does(sim):
     answer = await sim.answer("/tokenize", prompt="hé", add_special_tokens=False)
     assert answer == {"count": 3, "max_model_len": 4096, "tokens": [104, 195, 169]}
-    for body in ({}, {"prompt": "x" * 4097}):
+    for body in ({}, {"prompt": "x" * 4097}, {"messages": [user("x" * 4097)]}):
         assert (await sim.post("/tokenize", **body)).status == 400
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [({}, [END, ASSISTANT]), ({"add_generation_prompt": False}, [END]), (CONTINUE, [])],
+)
+async def test_tokenize_shows_how_a_chat_ends(sim, options, ending):
+    answer = await sim.answer("/tokenize", messages=[user("a")], **options)
+    assert answer["tokens"] == [USER, 97, *ending]
 
 
 @pytest.mark.parametrize("continuous", [False, True])
