@@ -82,7 +82,7 @@ async def run(
         gc.unfreeze()
     left_over = await watch.until_idle(scenario.settle)
     dead = {child.name for child in stage.fronts if not child.alive} | set(watch.silent)
-    dead |= {replica.child.name for replica in stage.replicas if replica.crashed}
+    dead |= {replica.child.name for replica in stage.replicas if await replica.crashed()}
     return Observations(
         records=records,
         samples=watch.samples,

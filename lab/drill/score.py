@@ -59,7 +59,6 @@ class Score:
     phases: dict[str, Tally]
     tenants: dict[str, Tally]
     sizes: dict[str, Tally]
-    shapes: dict[str, Tally]
     loops: dict[str, LoopScore]  # by tenant
     outcomes: dict[str, int]  # of calls, by their last attempt
     failed_attempts: dict[str, int]  # by reason
@@ -195,7 +194,7 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
     executions = counters.get("executions_total")
     queries = warm.get("prefix_cache_queries_total")
     # Calls sent at once cannot all leave at once; only calls with a time of their own can be late.
-    lag = spread(record.lag for record in records if phases[record.call.phase])
+    lag = spread(r.lag for r in records if phases[r.call.phase] and r.call.user is None)
     return Score(
         arm=name,
         seed=seed,
@@ -203,9 +202,6 @@ def score(name: str, seed: int, scenario: Scenario, plan: Plan, seen: Observatio
         phases=scorer.split(phases, lambda record: record.call.phase),
         tenants=scorer.split(dict.fromkeys(scenario.tenants, 0), lambda record: record.call.group),
         sizes=scorer.split(dict.fromkeys(SIZES, 0), _size),
-        shapes=scorer.split(
-            dict.fromkeys([*scenario.shapes, "trace"], 0), lambda record: record.call.shape
-        ),
         loops=score_loops(scenario, plan, seen.records),
         outcomes=dict(Counter(record.outcome for record in records)),
         failed_attempts=dict(Counter(failure.reason for failure in failures).most_common()),

@@ -92,7 +92,6 @@ def tables(arms: Mapping[str, Sequence[Score]]) -> Iterator[Table]:
     yield tabulate("Latency, in milliseconds", ["arm"], rows, _LATENCY)
     yield tabulate("Work", ["arm"], rows, _WORK)
     yield from _parts(arms, "phase", lambda run: run.phases)
-    yield from _parts(arms, "shape", lambda run: run.shapes)
     yield from _parts(arms, "size", lambda run: run.sizes)
     reasons: dict[tuple[str, ...], list[int]] = {
         (arm, reason): [run.failed_attempts.get(reason, 0) for run in runs]

@@ -48,24 +48,28 @@ class Replica:
         self._processes, self._name, self._argv, self._env = processes, name, argv, env
         self.port = free_port()
         self.url = url_of(self.port)
-        self._killed = False
+        self._harmed = False  # on purpose, by an event
 
-    @property
-    def crashed(self) -> bool:
-        return not (self.child.alive or self._killed)
+    async def healthy(self) -> bool:
+        return await self._processes.get(f"{self.url}/health") is not None
+
+    async def crashed(self) -> bool:
+        """vLLM's server outlives its engine by some seconds, so a live process proves nothing."""
+        return not (self._harmed or await self.healthy())
 
     def kill(self) -> None:
-        self._killed = True
+        self._harmed = True
         self.child.kill()
 
     async def start(self) -> None:
-        self._killed = False
+        self._harmed = False
         self.child = self._processes.start(
             self._name, [*self._argv, f"--port={self.port}"], self._env
         )
         await self._processes.ready(self.child, f"{self.url}/health")
 
     async def fault(self, fault: str, factor: float = 1) -> None:
+        self._harmed = fault != "none"
         order = {"fault": fault, "factor": factor}
         try:
             async with self._processes.http.post(f"{self.url}/sim/fault", json=order) as response:

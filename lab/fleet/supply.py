@@ -61,7 +61,7 @@ class Supply(AsyncExitStack):
         options = engines(scenario.fleet)
         if self._kept:
             kept_options, kept = self._kept
-            if kept_options == options and all(replica.child.alive for replica in kept.replicas):
+            if kept_options == options and all(await together(map(Replica.healthy, kept.replicas))):
                 return kept
         self._kept, self._starts = None, self._starts + 1
         await self.aclose()

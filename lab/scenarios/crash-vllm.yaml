@@ -6,7 +6,7 @@ fleet:
     server: vllm
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     max_context: 4096
-    max_step_tokens: 512
+    max_step_tokens: 8192 # on a CPU, vLLM 0.32 dies if a seeded prompt is split between steps
     args: [--enable-auto-tool-choice, --tool-call-parser=hermes]
 client: {stream: true, attempts: 3, timeout: 2m}
 shapes:

@@ -15,8 +15,7 @@ from lab.scenario.lengths import MAX_TOKENS
 
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN = 20  # lines, since a spreadsheet may have a title above it
-_WHOLE = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")  # data frames write 374.0; 1.000 is ambiguous
-_DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # and so is 1,250
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1.250 and 1,250 may be thousands, or decimals
 _SLASH_DATE = re.compile(r"(\d{1,4})[/.](\d{1,2})[/.](\d{1,4})[ T]+(\d{1,2})(:\S+)")
 
 
@@ -26,17 +25,19 @@ class Column(NamedTuple):
     expected: str
 
 
+def _number(text: str) -> float:
+    """With a decimal point or comma."""
+    number = float(text.replace(",", "."))
+    if not 0 <= number < math.inf or ("," in text and _GROUPED.fullmatch(text)):
+        raise ValueError
+    return number
+
+
 def _tokens(text: str) -> int:
-    if not (match := _WHOLE.fullmatch(text)) or int(match[1]) > MAX_TOKENS:
+    count = _number(text)  # data frames write 374.0
+    if not count.is_integer() or count > MAX_TOKENS or _GROUPED.fullmatch(text):
         raise ValueError
-    return int(match[1])
-
-
-def _seconds(text: str) -> float:
-    seconds = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
-    if not 0 <= seconds < math.inf:
-        raise ValueError
-    return seconds
+    return int(count)
 
 
 def tokens(name: str) -> Column:
@@ -44,7 +45,7 @@ def tokens(name: str) -> Column:
 
 
 def seconds(name: str) -> Column:
-    return Column(name, _seconds, "a number of seconds, such as 1.25")
+    return Column(name, _number, "a number of seconds, such as 1.25")
 
 
 def dates(name: str) -> Column:

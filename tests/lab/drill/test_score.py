@@ -16,7 +16,7 @@ from lab.scenario.call import Call, Passage
 from lab.scenario.plan import Plan
 from lab.scenario.schema import Objective, Scenario
 
-CALL = Call("a", prompt=89, output=11, phase="p", group="app", shape="trace", timeout=4)
+CALL = Call("a", prompt=89, output=11, phase="p", group="app", timeout=4)
 SLO = Objective(ttft=1, tpot=0.04)
 SCENARIO = Scenario.model_validate({"phases": [{"name": "p", "trace": "unread"}]})
 

@@ -26,6 +26,7 @@ Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
         AZURE,
         AZURE.replace("000,", "+00:00,").replace("374", "374.0"),
         BURSTGPT,
+        AZURE.replace("374", "3.74E+02").replace("396", "396.000000"),
         f"Calls in May\n\n{AZURE}",
         AZURE.replace(",", "\t"),
         BURSTGPT.replace(",", ";").replace("9.25", "9,25"),
