@@ -88,7 +88,7 @@ class Core:
         """Whether anything that was accepted could still be delivered."""
         if self.state.peers:  # a retry through another gateway may yet come for an orphan
             orphans = self.keeper.registry.orphans
-            return bool(self.dispatcher.calls or orphans or self.switchboard.following.relays)
+            return bool(self.dispatcher.calls or orphans or self.switchboard.relays.tasks)
         return any(call.output.readers for call in self.dispatcher.calls.values())
 
     def end_calls(self) -> None:

@@ -30,6 +30,10 @@ from gateway.workers import Siblings
 
 log = logging.getLogger(__name__)
 
+FIRST_BYTES = (
+    3  # seconds for which a silent connection stays with the kernel, and takes no descriptor
+)
+
 
 class Sockets(NamedTuple):
     clients: socket.socket
@@ -41,6 +45,8 @@ def bind(policy: Policy, count: int = 1) -> list[Sockets]:
     both = [_listen(address, count) for address in (policy.listen, policy.admin.listen)]
     for listener in both[0] + both[1]:
         _give_up_on_deaf_peers(listener)
+        if option := getattr(socket, "TCP_DEFER_ACCEPT", None):  # Linux
+            listener.setsockopt(socket.IPPROTO_TCP, option, FIRST_BYTES)
     return [Sockets(*pair) for pair in zip(*both, strict=True)]
 
 

@@ -73,8 +73,10 @@ class Proxy:
             account = core.scheduler.accounts[record.tenant]
             owner = (priority_of(request, account), account.name)
             slot = Hold(core.resources.attempts, owner, eviction)
-            slot.require(1)
             writer.peer.busy()
+            if core.resources.connections.kept > core.resources.attempts.limit:
+                writer.keep_alive = False  # which leaves the spare ones for new callers
+            slot.require(1)
             memory = Hold(core.resources.memory, owner, eviction)
             line = await self._connect(request, writer, credential, memory, record)
             eviction.reader, line.reader.on_evict = line.reader, eviction
@@ -150,10 +152,8 @@ class Proxy:
 def _refuse(writer: Writer, refusal: Refusal, api: Api | None) -> None:
     if writer.begun:  # too late for another status
         writer.close(patience=0)
-        return
-    if refusal.reason is Reason.CONNECTIONS_FULL:
-        writer.keep_alive = False
-    writer.send(*error_reply(refusal, api))
+    else:
+        writer.send(*error_reply(refusal, api))
 
 
 def _describe_call(record: Record, line: Line) -> None:

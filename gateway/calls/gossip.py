@@ -132,6 +132,8 @@ class Gossip:
         peer.counters.update(changed)
         for counter in changed:
             self._total(counter)
+        if report.complete:
+            self._forget_unheld(peer)
         for fingerprint, count in report.orphans.items():
             (peer.orphans.add if count else peer.orphans.discard)(fingerprint)
         for fingerprint, number, age, retry_after, crashes in report.misses:
@@ -147,6 +149,15 @@ class Gossip:
         if not self._peers:
             self._scheduler.ledger.elsewhere.clear()
         self._mirror()
+
+    def _forget_unheld(self, peer: Peer) -> None:
+        """Or the counters of tenants and replicas that have gone would pile up."""
+        ledger = self._scheduler.ledger
+        peer.counters = {counter: total for counter, total in peer.counters.items() if total}
+        slots = {
+            r.slots for p in self._scheduler.pools.values() for r in p.router.replicas.values()
+        }
+        ledger.elsewhere = {c: n for c, n in ledger.elsewhere.items() if n or c in slots}
 
     def _total(self, counter: Counter) -> None:
         peers = self._peers.values()

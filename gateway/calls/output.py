@@ -166,7 +166,7 @@ class Reader:
         """Whether it has been given a whole reply."""
         self.on_evict: OnEvict | None = None
         """In place of `fail`, for an attempt that may be waiting for its client."""
-        self._output = output
+        self.output = output
         self._waiter: asyncio.Future[None] | None = None
         self._write: Callable[[bytes], bool] | None = None
         output.readers.append(self)
@@ -175,8 +175,8 @@ class Reader:
 
     async def reply(self) -> Reply:
         """Waits for the first output."""
-        output = self._output
         while True:
+            output = self.output
             if self.error:
                 raise Refused(self.error)
             if output.reply is not None:
@@ -220,19 +220,27 @@ class Reader:
         return True
 
     def _take(self) -> bytes:
-        if self.error or self.position == self._output.size:
+        if self.error or self.position == self.output.size:
             return b""
-        data = self._output.take(self.position)
+        data = self.output.take(self.position)
         self.position += len(data)
         return data
 
     def _at_end(self) -> bool:
-        output = self._output
+        output = self.output
         caught_up = self.position == output.size
         if error := self.error or (output.error if caught_up else None):
             raise Refused(error)
         self.complete = caught_up and output.ended
         return self.complete
+
+    def move_to(self, output: Output) -> None:
+        """Before it has read anything: read another copy of the same reply."""
+        self.close()
+        self.output = output
+        output.readers.append(self)
+        output.account()
+        self.wake()
 
     def fail(self, error: Refusal) -> None:
         """End this attempt alone."""
@@ -240,9 +248,9 @@ class Reader:
         self.wake()
 
     def close(self) -> None:
-        self._output.readers.remove(self)
-        self._output.release_writer()
-        self._output.account()
+        self.output.readers.remove(self)
+        self.output.release_writer()
+        self.output.account()
 
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():

@@ -19,6 +19,7 @@ from gateway.calls.following import Following
 from gateway.calls.gossip import Gossip
 from gateway.calls.keeper import Keeper
 from gateway.calls.output import Output, Reader
+from gateway.calls.relays import Relays
 from gateway.calls.suspects import CONDEMNED
 from gateway.calls.watch import watch
 from gateway.config.schema import Policy
@@ -42,7 +43,8 @@ class Switchboard:
         self.policy = policy
         self.accepting = True
         """False while the gateway shuts down. Retries can still join the calls that it has."""
-        self.following = Following(state, gossip, self.join)
+        self.following = Following(state, gossip)
+        self.relays = Relays(state, self.join)
         self._executor = executor
         self._scheduler = dispatcher.scheduler
         self._dispatcher = dispatcher

@@ -6,7 +6,8 @@ OWN = 32  # the standard streams, the event loop, listeners, Redis, DNS and the 
 ADMIN = 24
 PER_REPLICA = 3  # a probe, a scrape and a canary
 SPARE = 64  # client connections beyond the attempts, on which a better request can still be read
-GRACE = 0.25  # seconds in which a connection can send its request before it counts as idle
+GRACE = 0.25  # seconds for a connection that has sent its first bytes to send its headers
+REUSE = 2.0  # seconds for one that was used to be used again: closing it could lose a request
 
 
 class Allotment(NamedTuple):
@@ -38,6 +39,11 @@ class Connections[C]:
         return len(self._open)
 
     @property
+    def kept(self) -> int:
+        """Those that are in use, or are kept alive after it."""
+        return len(self._open) - len(self._unused)
+
+    @property
     def full(self) -> bool:
         return self.count >= self.limit
 
@@ -60,8 +66,8 @@ class Connections[C]:
 
     def shed(self, now: float) -> C | None:
         """Remove the one that has been idle for longest, first of those that were never used."""
-        for idle in (self._unused, self._used):
-            if idle and idle[connection := next(iter(idle))] <= now - GRACE:
+        for idle, grace in ((self._unused, GRACE), (self._used, REUSE)):
+            if idle and idle[connection := next(iter(idle))] <= now - grace:
                 self.remove(connection)
                 return connection
         return None

@@ -62,10 +62,13 @@ class State(Protocol):
     def flush(self) -> None:
         """Tell the others soon what has changed, and before any message that is sent later."""
 
-    async def claim(self, key: str, instead_of: str = "") -> Result | str | None:
+    async def claim(
+        self, key: str, instead_of: str = "", reserve: Callable[[int], object] = int
+    ) -> Result | str | None:
         """Own an idempotency key, unless it has another owner or a result, which is returned.
 
-        `instead_of` is an owner that has turned out not to have the call.
+        `instead_of` is an owner that has turned out not to have the call. `reserve` is told a
+        result's size before that is fetched, and may raise to prevent it.
         """
 
     def release(self, key: str) -> None:

@@ -49,7 +49,9 @@ class MemoryState:
     def flush(self) -> None:
         pass
 
-    async def claim(self, key: str, instead_of: str = "") -> Result | str | None:
+    async def claim(
+        self, key: str, instead_of: str = "", reserve: Callable[[int], object] = int
+    ) -> Result | str | None:
         return None
 
     def release(self, key: str) -> None:

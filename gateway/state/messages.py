@@ -7,6 +7,10 @@ import msgspec
 from gateway.policy.reasons import Refusal
 from gateway.policy.waiting_room import Standing
 
+SMALL = 16 * 1024  # a larger message must not hold up the commands that calls are waiting for
+KEEP_ALIVE = 1.0  # between pieces, so that a lost last one is noticed
+SILENCE = 5 * KEEP_ALIVE  # after which the other end of a line is taken to be gone
+
 
 class Message(msgspec.Struct, tag=True, omit_defaults=True):
     sender: str
@@ -46,6 +50,7 @@ class Join(Message):
     retries: int | None
     timeout: float | None
     silence: float | None
+    acknowledges: bool = False
 
 
 class Piece(Message):
@@ -60,6 +65,12 @@ class Piece(Message):
     data: bytes = b""
     last: bool = False
     error: Refusal | None = None
+    acknowledge: bool = False
+    """Nothing more comes until this one has been `Received`."""
+
+
+class Received(Message):
+    line: int
 
 
 class HangUp(Message):
@@ -86,6 +97,6 @@ class Seated(Message):
     question: int
 
 
-AnyMessage = Report | Join | Piece | HangUp | Displace | Displaced | Seated
+AnyMessage = Report | Join | Piece | Received | HangUp | Displace | Displaced | Seated
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(AnyMessage).decode

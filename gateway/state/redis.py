@@ -5,6 +5,7 @@ it: every question gets the answer that a lone gateway would give.
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -15,10 +16,10 @@ from gateway.state import messages, scripts
 from gateway.state.interface import BINDING_SECONDS, Binding, Result
 from gateway.state.link import Command
 from gateway.state.memory import MemoryState, binding_name
-from gateway.state.messages import Message
+from gateway.state.messages import SMALL, Message
 from gateway.state.session import HEARTBEAT, Session
 
-SMALL = 16 * 1024  # a larger message must not hold up the commands that calls are waiting for
+MAX_BINDINGS = 250_000  # over all gateways; the oldest are forgotten first
 
 
 class RedisState(MemoryState):
@@ -30,6 +31,7 @@ class RedisState(MemoryState):
         self._session = Session(settings, self, ledger, gateways)
         self._session.on_renew = self._claim_again
         self._owned: set[str] = set()  # keys of calls that have no result yet
+        self._fetching = asyncio.Lock()  # many results in one round trip would overrun its deadline
 
     @property
     def health(self) -> Literal["memory", "shared", "degraded"]:
@@ -58,13 +60,17 @@ class RedisState(MemoryState):
     def flush(self) -> None:
         self._session.flush()
 
-    async def claim(self, key: str, instead_of: str = "") -> Result | str | None:
+    async def claim(
+        self, key: str, instead_of: str = "", reserve: Callable[[int], object] = int
+    ) -> Result | str | None:
         session = self._session
         owner = await session.link.ask(*self._claim(key, instead_of))
-        if owner == 1:
-            session.flush()  # so that the short deadline notices if Redis freezes meanwhile
-            if stored := await session.bulk.ask("HGET", _call(key), "result"):
-                return msgspec.msgpack.decode(stored, type=Result)
+        if isinstance(size := owner, int):
+            reserve(size)
+            async with self._fetching:
+                session.flush()  # so that the short deadline notices if Redis freezes meanwhile
+                if stored := await session.bulk.ask("HGET", _call(key), "result"):
+                    return msgspec.msgpack.decode(stored, type=Result)
         if isinstance(owner, bytes) and owner.decode() != self.name:
             return owner.decode()
         self._owned.add(key)
@@ -84,7 +90,10 @@ class RedisState(MemoryState):
     async def bind(self, principal: str, response: str, binding: Binding) -> None:
         await super().bind(principal, response, binding)
         name, stored = _response(principal, response), msgspec.json.encode(binding)
-        await self._session.link.ask("SET", name, stored, "EX", BINDING_SECONDS)
+        arguments = (stored, BINDING_SECONDS, MAX_BINDINGS)
+        await self._session.link.ask(
+            *scripts.run(scripts.BIND, [name, scripts.RESPONSES], *arguments)
+        )
 
     async def binding(self, principal: str, response: str) -> Binding | None:
         if known := await super().binding(principal, response):

@@ -11,6 +11,8 @@ from gateway.state.link import Command
 PREFIX = "tidegate:v1:"
 GATEWAYS = PREFIX + "gateways"
 DRAINED = PREFIX + "drained"
+RESPONSES = PREFIX + "responses"
+EPOCH = "#"  # starts the one member of DRAINED that is no replica: it changes if the set is lost
 ALIVE_SECONDS = 3  # twelve heartbeats
 LEASE_SECONDS = 60  # for which Redis keeps a total or a claim that nobody renews
 
@@ -19,6 +21,7 @@ local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local me = ARGV[1]
 local lease = {LEASE_SECONDS}
+local epoch = '{EPOCH}'
 local function alive(heartbeat) return heartbeat and now - heartbeat < {ALIVE_SECONDS} end
 """
 
@@ -67,20 +70,28 @@ local function grant(request)
 end
 for i, request in ipairs(cjson.decode(ARGV[3])) do verdicts[i] = grant(request) end
 for i, counter in ipairs(counters) do redis.call('EXPIRE', KEYS[i + 2], counter[1] + lease) end
-return {known and 1 or 0, live, redis.call('SMEMBERS', KEYS[2]), verdicts}
+
+local drained, marked = redis.call('SMEMBERS', KEYS[2]), false
+for _, name in ipairs(drained) do marked = marked or name:sub(1, 1) == epoch end
+if #drained > 0 and not marked then
+  drained[#drained + 1] = epoch .. time[1] .. '.' .. time[2]
+  redis.call('SADD', KEYS[2], drained[#drained])
+end
+return {known and 1 or 0, live, drained, verdicts}
 """
 )
 
 # KEYS: the gateways, a call. ARGV: this gateway; one that is known not to have the call.
-# Returns: the live gateway that has the call; else 1 if it has a result; else this gateway, whose
-# key it now is.
+# Returns: the live gateway that has the call; else the size of its result; else this gateway,
+# whose key it now is.
 CLAIM = (
     _PRELUDE
     + """
 local owner = redis.call('HGET', KEYS[2], 'owner')
 if owner and owner ~= me and owner ~= ARGV[2]
   and alive(tonumber(redis.call('HGET', KEYS[1], owner))) then return owner end
-if redis.call('HEXISTS', KEYS[2], 'result') == 1 then return 1 end
+local size = redis.call('HSTRLEN', KEYS[2], 'result')
+if size > 0 then return size end
 redis.call('HSET', KEYS[2], 'owner', me)
 redis.call('EXPIRE', KEYS[2], lease)
 return me
@@ -100,7 +111,17 @@ RELEASE = """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('DEL', KEYS[1]) end
 """
 
-ALL = (SYNC, CLAIM, KEEP, RELEASE)
+# KEYS: a response, and the list of all, oldest first. ARGV: its binding, seconds to keep it, and
+# how many are kept.
+BIND = """
+if not redis.call('GETSET', KEYS[1], ARGV[1]) then redis.call('RPUSH', KEYS[2], KEYS[1]) end
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, ARGV[2]) end
+if redis.call('LLEN', KEYS[2]) > tonumber(ARGV[3]) then
+  redis.call('DEL', redis.call('LPOP', KEYS[2]))
+end
+"""
+
+ALL = (SYNC, CLAIM, KEEP, RELEASE, BIND)
 _SHA = {script: hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest() for script in ALL}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import RedisError
+from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError, RedisError
 
 from gateway.config.schema import Redis as Settings
 from gateway.policy.ledger import Ledger
@@ -21,6 +21,7 @@ from gateway.state import messages, scripts
 from gateway.state.link import Link, connections
 from gateway.state.memory import MemoryState
 from gateway.state.totals import Totals
+from gateway.tasks import supervise
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +53,19 @@ class Session:
         self._ledger = ledger
         self._gateways = self._at_least = gateways
         self._seen: dict[str, float] = {}
+        self._epochs: set[str] = set()
         self._tried = asyncio.Event()
+        self._unusable: OSError | None = None
         self._renew_at = self._trusted_from = 0.0
         self._due = self._leaving = False
 
     async def start(self) -> None:
-        self._task = asyncio.create_task(self._stay_connected())
+        """Raises only for a Redis that could never be used. One that is down may come back."""
+        self._task = asyncio.create_task(supervise("the Redis session", self._stay_connected))
         await self._tried.wait()
+        if self._unusable:
+            await self.close()
+            raise self._unusable
 
     async def close(self) -> None:
         await self.bulk.ask("PING")  # after the last results
@@ -118,7 +125,7 @@ class Session:
             self.bulk.tell("PING")  # or Redis may close it for being idle
             self.on_renew()
         drains = dict(self.unsent_drains)
-        command = self.totals.command(state.name, everything=renewing, leaving=self._leaving)
+        command = self.totals.command(state.name, now, everything=renewing, leaving=self._leaving)
         self.link.lead(command, partial(self._synced, drains))
         for replica, on in drains.items():
             self.link.lead(("SADD" if on else "SREM", scripts.DRAINED, replica), lambda _: None)
@@ -133,10 +140,13 @@ class Session:
         self.totals.settle(verdicts)
         self.unsent_drains = dict(self.unsent_drains.items() - drains.items())
         recovered, self.connected = not self.connected, True
-        if self._tried.is_set() and (recovered or not known):
-            log.info("Redis is available again" if recovered else "Redis has lost its data")
+        names = {name.decode() for name in drained}
+        epochs = {name for name in names if name.startswith(scripts.EPOCH)}
+        lost, self._epochs = not (known and self._epochs <= epochs), epochs
+        if self._tried.is_set() and (recovered or lost):
+            log.info("Redis is available again" if recovered else "Redis has lost data")
             self._trusted_from, self._renew_at, self._due = now + SETTLE, 0.0, True
-            if not known:
+            if lost:
                 self.unsent_drains = dict.fromkeys(state.drained, True) | self.unsent_drains
         self._tried.set()
 
@@ -147,7 +157,7 @@ class Session:
         if trusted := now >= self._trusted_from:
             self._gateways = max(len(live), self._at_least)
         self._ledger.share = 1.0 if trusted else 1 / self._gateways
-        wanted = {name.decode(): True for name in drained} | self.unsent_drains
+        wanted = dict.fromkeys(names - epochs, True) | self.unsent_drains
         drained = {name for name, on in wanted.items() if on}
         if recovered or (peers, drained) != (state.peers, state.drained):
             state.peers, state.drained = peers, drained
@@ -156,7 +166,12 @@ class Session:
             self.link.nudge()
 
     def _lost(self, error: Exception) -> None:
-        if self.connected or not self._tried.is_set():
+        if _from_cluster(error) and not self._tried.is_set():
+            self._unusable = OSError(
+                "redis.url names a Redis in cluster mode, which Tidegate cannot use: give it one"
+                " with cluster mode disabled, alone or behind Sentinel"
+            )
+        elif self.connected or not self._tried.is_set():
             log.warning(
                 "Redis is unavailable (%s); this gateway keeps to 1/%d of each limit",
                 "no answer in time" if isinstance(error, TimeoutError) else error,
@@ -192,3 +207,9 @@ class Session:
             state.handlers[type(message)](message)
         except Exception:
             log.exception("a message from gateway %s could not be handled", message.sender)
+
+
+def _from_cluster(error: Exception) -> bool:
+    """A cluster, or a proxy for one, refuses the first script, whose keys are in two hash slots."""
+    kinds = (AskError, ClusterCrossSlotError, ClusterDownError)
+    return isinstance(error, kinds) or "not allowed in cluster mode" in str(error)

@@ -4,6 +4,7 @@ All that happened since the last round trip goes into one run of one script.
 """
 
 import asyncio
+import math
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +12,8 @@ import msgspec
 from gateway.policy.ledger import Counter, Lease, Ledger
 from gateway.state import scripts
 from gateway.state.link import Command
+
+FORGET_AFTER = 3600.0  # seconds with nothing held, as when its tenant or replica has gone
 
 
 class _Request(NamedTuple):
@@ -21,13 +24,13 @@ class _Request(NamedTuple):
 class Totals:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._limited: set[Counter] = set()  # Redis needs no other counter
+        self._limited: dict[Counter, float] = {}  # Redis needs no others; each with its last use
         self._asking: list[_Request] = []
         self._asked: list[_Request] = []
 
     def confirm(self, leases: list[Lease]) -> asyncio.Future[Lease | None]:
         """Resolves to a lease that does not fit, in which case none is granted."""
-        self._limited.update(lease.claim.counter for lease in leases)
+        self._limited.update((lease.claim.counter, math.inf) for lease in leases)
         self._asking.append(_Request(leases, asyncio.get_running_loop().create_future()))
         return self._asking[-1].verdict
 
@@ -35,12 +38,15 @@ class Totals:
     def wanted(self) -> bool:
         return bool(self._asking)
 
-    def command(self, name: str, *, everything: bool, leaving: bool) -> Command:
+    def command(self, name: str, now: float, *, everything: bool, leaving: bool) -> Command:
         """State the totals that have changed, and ask for the leases that are waiting."""
         ledger = self._ledger
         self._asked = [_Request([x for x in xs if x.amount], to) for xs, to in self._asking]
         self._asking = []
-        stated = self._limited if everything else self._limited & ledger.changed
+        if everything:
+            uses = {c: now if c in ledger.held else min(at, now) for c, at in self._limited.items()}
+            self._limited = {c: at for c, at in uses.items() if at > now - FORGET_AFTER}
+        stated = set(self._limited) if everything else self._limited.keys() & ledger.changed
         counters = list(stated.union(x.claim.counter for xs, _ in self._asked for x in xs))
         index = {counter: position for position, counter in enumerate(counters)}
         totals = [(counter.lifetime, ledger.confirmed(counter)) for counter in counters]

@@ -1,8 +1,8 @@
 """Floods a gateway that has 2 GiB of address space, 1,024 descriptors and default settings.
 
 `python -m tests.gateway.stress [FLOOD...]` prints, for each flood from a low tenant, the peak RSS,
-the longest turn of the event loop, and how a high tenant's calls fared meanwhile. The engine and the
-high caller are processes of their own, so that sending the flood delays neither.
+the longest turn of the event loop, and how a high tenant's calls fared meanwhile. The engine and
+the high caller are processes of their own, so that sending the flood delays neither.
 """
 
 import asyncio
@@ -25,13 +25,20 @@ from aiohttp import web
 
 from tests.gateway.fleet.support import Process
 from tests.gateway.harness import CHAT, chat, pool, tenants
+from tests.gateway.raw import head
 from tests.gateway.redis_server import RedisServer
 from tests.gateway.waiting import free_port
 
 MiB = 2**20
 HOLD = 4  # seconds for which the engine runs a flood's call, and its client reads nothing
+LOW = {"x-api-key": "low"}
 LIMITS = "ulimit -n 1024; ulimit -v 2097152"
 FORM = {"Content-Type": "multipart/form-data; boundary=b", "Content-Encoding": "gzip"}
+METRICS = """vllm:num_requests_running 0
+vllm:num_requests_waiting 0
+vllm:kv_cache_usage_perc 0
+vllm:cache_config_info{kv_cache_size_tokens="1000000000"} 1
+"""  # so roomy that only the gateway is short of anything
 # Loaded by the gateway's interpreter. CPU time leaves out what other processes take from it.
 STALL_METER = """
 import asyncio, os, time, uvloop
@@ -42,7 +49,8 @@ async def meter():
     while True:
         before = time.monotonic(), time.process_time()
         await asyncio.sleep(0.002)
-        wall, cpu = max(wall, time.monotonic() - before[0]), max(cpu, time.process_time() - before[1])
+        wall = max(wall, time.monotonic() - before[0])
+        cpu = max(cpu, time.process_time() - before[1])
         os.pwrite(file, b"%9.0f%9.0f" % (wall * 1000, cpu * 1000), 0)
 async def metered(main):
     task = asyncio.create_task(meter())
@@ -64,7 +72,7 @@ def run_engine(port):
             pass
         await asyncio.sleep(float(request.headers.get("x-wait", 0)))
         if request.method == "GET":
-            return web.Response(status=200 if request.path == "/health" else 404)
+            return web.Response(text=METRICS)
         if "x-blank" in request.headers:
             return web.Response(body=b"\n" * 8 * MiB + ENDING, content_type="text/event-stream")
         body = answers[int(request.headers.get("x-size", 8))]
@@ -101,12 +109,6 @@ def call_as_high(url, stop, results):
     asyncio.run(main())
 
 
-def head(size, headers, path=CHAT):
-    fields = {"Host": "a", "x-api-key": "low", "Content-Type": "application/json"} | headers
-    lines = [f"{name}: {value}" for name, value in (fields | {"Content-Length": size}).items()]
-    return "\r\n".join([f"POST {path} HTTP/1.1", *lines, "", ""]).encode()
-
-
 async def send(gateway, *parts, unread=0, silent=False):
     """The status and reason of the answer, of which only the head is read, after `unread` s."""
     loop = asyncio.get_running_loop()
@@ -126,7 +128,7 @@ async def send(gateway, *parts, unread=0, silent=False):
 
 
 def many(count, gateway, body, headers, path=CHAT, **options):
-    start = head(len(body), headers, path)
+    start = head(len(body), LOW | headers, path)
     return asyncio.gather(*(send(gateway, start, body, **options) for _ in range(count)))
 
 
@@ -187,18 +189,24 @@ def raw(count, gateway, *parts):
 
 SLOW = {"x-wait": HOLD}
 FIELD = b'--b\r\nContent-Disposition: form-data; name="model"\r\n'
-LONG_HEADERS = b"GET / HTTP/1.1\r\n" + b"".join(b"h%d: %b\r\n" % (n, b"a" * 8000) for n in range(125))
+LONG_HEADERS = b"GET / HTTP/1.1\r\n" + b"".join(
+    b"h%d: %b\r\n" % (n, b"a" * 8000) for n in range(125)
+)
 FLOODS = {
     "gzip": lambda g: zipped(100, g, image(31 * MiB), **SLOW),
-    "zstd": lambda g: many(100, g, zstd.compress(image(31 * MiB)), SLOW | {"Content-Encoding": "zstd"}),
+    "zstd": lambda g: many(
+        100, g, zstd.compress(image(31 * MiB)), SLOW | {"Content-Encoding": "zstd"}
+    ),
     "images": lambda g: many(75, g, image(30 * MiB), SLOW),
     "prompts": lambda g: many(75, g, small(prompt="a b " * 7 * MiB, stream=True), SLOW),
     "unread": lambda g: many(70, g, small(), {"x-size": 30 * MiB}, unread=HOLD),
-    "uploads": lambda g: raw(32, g, head(32 * MiB, {}), bytes(32 * MiB - 1)),
+    "uploads": lambda g: raw(32, g, head(32 * MiB, LOW), bytes(32 * MiB - 1)),
     "headers": lambda g: raw(300, g, LONG_HEADERS),
     "idle": lambda g: raw(1100, g),
     "crowd": crowd,
-    "form": lambda g: many(4, g, gzip.compress(FIELD * (32 * MiB // len(FIELD))), FORM, "/v1/audio/transcriptions"),
+    "form": lambda g: many(
+        4, g, gzip.compress(FIELD * (32 * MiB // len(FIELD))), FORM, "/v1/audio/transcriptions"
+    ),
     "spaces": lambda g: zipped(4, g, b'{"prompt":[' + b" " * 31 * MiB + b"]}"),
     "blanks": lambda g: many(4, g, small(stream=True), {"x-blank": 1}, unread=1),
 }
@@ -226,7 +234,9 @@ async def measure(name, folder, engine_port):
         gateway = await stack.enter_async_context(Process(folder, policy, before=metered))
         await gateway.serving()
         stop, results = multiprocessing.Event(), multiprocessing.Queue()
-        multiprocessing.Process(target=call_as_high, args=(gateway.url, stop, results), daemon=True).start()
+        multiprocessing.Process(
+            target=call_as_high, args=(gateway.url, stop, results), daemon=True
+        ).start()
         await asyncio.sleep(2)
         outcomes = Counter(await (FLOODS | SHARED_FLOODS)[name](gateway, *others))
         stop.set()
@@ -239,7 +249,7 @@ async def measure(name, folder, engine_port):
             f" high {sum(status == 200 for status, _ in high)}/{len(high)},"
             f" slowest {max(seconds for _, seconds in high) * 1000:.0f} ms; {dict(outcomes)}"
         )
-        for line in re.findall(r"^.* (?:ERROR|is down|is failing|Redis).*$", gateway.log, re.M)[:3]:
+        for line in re.findall(r"^.* (?:ERROR|is failing|Redis).*$", gateway.log, re.M)[:3]:
             print(" ", line)
 
 

@@ -58,7 +58,7 @@ class Process(Gateway):
         with self._log.open("w") as log:
             streams = {"stdout": log, "stderr": subprocess.STDOUT} | streams
             self.process = psutil.Popen(command, env=env, **streams)
-        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True, limit=0))
         self._attempts = []
 
     @property

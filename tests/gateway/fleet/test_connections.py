@@ -10,8 +10,8 @@ import trustme
 from gateway.config.document import DocumentError, load
 from gateway.config.schema import Policy
 from gateway.state.interface import Binding, Result
-from tests.gateway.fleet.support import PATIENT, united
-from tests.gateway.harness import tenants
+from tests.gateway.fleet.support import PATIENT, Process, united
+from tests.gateway.harness import pool, tenants
 from tests.gateway.redis_server import RedisServer
 from tests.gateway.waiting import free_port, until
 
@@ -109,6 +109,21 @@ async def test_gateways_follow_a_sentinel_failover(fleet, engine, new_redis, cap
     await united(a, b)
     await assert_shared(a, b, "afterwards")
     assert PASSWORD not in caplog.text
+
+
+@pytest.mark.parametrize(("slots", "database"), [(False, 0), (True, 0), (True, 1)])
+async def test_a_cluster_stops_start_up_and_is_named(engine, new_redis, tmp_path, slots, database):
+    server = new_redis("--cluster-enabled", "yes", "--cluster-port", free_port())
+    if slots:
+        async with redis.asyncio.from_url(server.url) as client:
+            await client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    redis_settings = {"url": f"{server.url}/{database}", "timeout": PATIENT}
+    async with Process(
+        tmp_path, {"pools": {"m": pool(engine)}, "redis": redis_settings}
+    ) as gateway:
+        assert await gateway.ended() == 1
+        assert "Redis in cluster mode" in gateway.log
+        assert "Traceback" not in gateway.log
 
 
 async def test_redis_holds_no_credential_or_prompt(fleet, engine, client):

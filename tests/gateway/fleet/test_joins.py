@@ -1,13 +1,16 @@
 """A retry that lands on another gateway joins its call."""
 
 import asyncio
+import contextlib
 
 import pytest
 
-from gateway.calls.following import PIECE
-from tests.gateway.engine import TEXT, answers
+from gateway.calls.output import AHEAD
+from gateway.wire import sse
+from tests.gateway.engine import TEXT, answers, streams
 from tests.gateway.fleet.support import knows_of_orphans
-from tests.gateway.harness import pool, tenants
+from tests.gateway.harness import CHAT, chat, pool, tenants
+from tests.gateway.raw import PLAIN, answered, never_reading
 from tests.gateway.waiting import until
 
 REPLY = TEXT[:8]
@@ -15,7 +18,7 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole",
 
 
 async def followed(owner, count=1):
-    await until(lambda: len(owner.core.switchboard.following.relays) == count)
+    await until(lambda: len(owner.core.switchboard.relays.tasks) == count)
 
 
 async def runs_of(client, *commands):
@@ -139,8 +142,8 @@ async def test_a_key_whose_owner_has_no_such_call_is_taken_over(fleet, engine):
 
 async def test_a_large_reply_is_relayed_within_the_limit_for_subscribers(fleet, engine, client):
     a, b = await fleet(engine)
-    await client.config_set("client-output-buffer-limit", f"pubsub {16 * PIECE} 0 0")
-    engine.script = answers(200, {"text": "x" * 17 * PIECE})
+    await client.config_set("client-output-buffer-limit", f"pubsub {16 * AHEAD} 0 0")
+    engine.script = answers(200, {"text": "x" * 17 * AHEAD})
     first = await a.chat(idempotency="k")
     assert (await b.chat(idempotency="k")).body == first.body
     assert len(engine.calls) == 1
@@ -203,3 +206,99 @@ async def test_an_ordinary_call_does_not_wait_for_redis(fleet, engine, redis_ser
     assert (await a.chat()).status == 200
     assert a.core.state.health == "shared"
     redis_server.thaw()
+
+
+def bulky(stream, size):
+    """A script for a reply of about this size, which waits to be released."""
+    choice = {"delta": {"content": "x" * 1000}}
+    events = [sse.encode({"choices": [choice]}) * (size // 1000)]
+    events += [
+        sse.encode({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
+        b"data: [DONE]\n\n",
+    ]
+    script = streams(*events) if stream else answers(200, {"text": "x" * size})
+
+    async def held(call):
+        await call.released.wait()
+        return await script(call)
+
+    return held
+
+
+async def bytes_sent(client):
+    return (await client.info("stats"))["total_net_output_bytes"]
+
+
+@streamed_or_not
+async def test_a_gateway_gets_one_copy_for_all_its_followers(fleet, engine, client, stream):
+    a, b = await fleet(engine)
+    engine.script = bulky(stream, 2**21)
+    first = a.chat(idempotency="k", stream=stream)
+    await engine.received(1)
+    followers = [b.chat(idempotency="k", stream=stream) for _ in range(20)]
+    await followed(a, 20)
+    engine.release()
+    assert {answer.body for answer in await asyncio.gather(*followers)} == {(await first).body}
+    assert 2**21 < await bytes_sent(client) < 2 * 2**21
+
+
+async def test_many_large_replies_are_paced(fleet, engine, client):
+    a, b = await fleet(engine)
+    await client.config_set("client-output-buffer-limit", f"pubsub {3 * AHEAD} 0 0")
+    engine.script = answers(200, {"text": "x" * 2 * AHEAD})
+    keys = [str(number) for number in range(60)]
+    [body] = {(await a.chat(idempotency=key)).body for key in keys}
+    again = await asyncio.gather(*(b.chat(idempotency=key) for key in keys))
+    assert {(answer.body == body, answer.replayed) for answer in again} == {(True, True)}
+
+
+async def test_followers_keep_their_own_timeouts(fleet, engine):
+    a, b = await fleet(engine)
+    engine.hold_at = 0
+    a.chat(idempotency="k")
+    await engine.received(1)
+    hasty = b.chat(idempotency="k", headers={"x-stainless-read-timeout": "0.2"})
+    patient = b.chat(idempotency="k")
+    assert (await hasty).reason == "client_timeout"
+    engine.release()
+    assert (await patient).text == REPLY
+
+
+async def test_the_copy_outlives_the_follower_that_began_it(fleet, engine):
+    a, b = await fleet(engine)
+    engine.hold_at = 3
+    attempts = [await g.chat(idempotency="k", stream=True).heard() for g in (a, b, b)]
+    for attempt in attempts[:2]:
+        await attempt.hang_up()
+    engine.release()
+    assert (await attempts[2]).text == REPLY
+
+
+async def test_unread_replays_share_one_copy_within_the_budget(gateway, engine, client):
+    size = 2**23
+    engine.script = answers(200, {"text": "x" * size})
+    a = await gateway(engine)
+    for key in "kl":
+        await a.post(CHAT, chat(), headers=PLAIN | {"Idempotency-Key": key})
+    await a.stop()
+    b = await gateway(engine, limits={"memory": "15MiB"})
+    with contextlib.ExitStack() as stack:
+        for _ in range(10):
+            await answered(stack.enter_context(never_reading(b, {"Idempotency-Key": "k"})))
+        assert size < await b.metric("memory_bytes") < 2 * size
+        other = await b.post(CHAT, chat(), headers=PLAIN | {"Idempotency-Key": "l"})
+        assert other.reason == "memory_full"
+    assert await bytes_sent(client) < 2 * size
+    assert len(engine.calls) == 2
+
+
+async def test_only_the_newest_stored_responses_are_remembered(fleet, engine, client, monkeypatch):
+    monkeypatch.setattr("gateway.state.redis.MAX_BINDINGS", 3)
+    a, b = await fleet(engine)
+    ids = [(await a.post("/v1/responses", {"input": "hi"})).json["id"] for _ in range(5)]
+    assert len(await client.keys("tidegate:v1:response:*")) == 3
+    more = [
+        await b.post("/v1/responses", {"input": "more", "store": False, "previous_response_id": id})
+        for id in ids
+    ]
+    assert [answer.status for answer in more] == [404, 404, 200, 200, 200]

@@ -102,9 +102,23 @@ async def test_what_redis_loses_is_restored(fleet, engines, redis_server, client
     assert b.core.state.drained == {drained.url}
     assert (await b.chat("another")).reason == "requests_per_minute"
     retry = b.chat(idempotency="k")
-    await until(lambda: a.core.switchboard.following.relays)
+    await until(lambda: a.core.switchboard.relays.tasks)
     engine.release()
     assert (await retry).replayed
+
+
+async def test_a_drain_holds_when_redis_evicts_it_and_an_undrain_does_too(fleet, engines, client):
+    a, b = await fleet(*engines)
+    await a.admin("/drain", {"replica": engines[0].url})
+    for _ in range(2):
+        await client.delete(scripts.DRAINED)
+        await until(lambda: client.sismember(scripts.DRAINED, engines[0].url))
+    for gateway in (a, b) * 4:
+        assert (await gateway.chat()).status == 200
+    assert not engines[0].calls
+    await b.admin("/undrain", {"replica": engines[0].url})
+    await until(lambda: not a.core.state.drained and not b.core.state.drained)
+    assert not await client.sismember(scripts.DRAINED, engines[0].url)
 
 
 async def test_a_followed_stream_ends_in_an_error_when_redis_goes(fleet, engine, redis_server):

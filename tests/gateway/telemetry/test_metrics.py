@@ -119,3 +119,21 @@ async def test_each_attempt_is_one_log_line_with_no_secret(gateway, engine, capf
     assert "max_requests" in lines["third"]["limit"]
     assert (lines["fourth"]["outcome"], lines["fourth"]["status"]) == ("replica_error", 400)
     assert lines["fifth"]["reason"] == "unauthorized"
+
+
+async def test_the_series_of_what_has_gone_are_dropped(gateway, engines, monkeypatch):
+    monkeypatch.setattr("gateway.telemetry.observer.STEP", 0.05)
+    stays, leaves = engines
+    pools = {"m": pool(leaves), "old-pool": pool(stays)}
+    gw = await gateway(pools=pools, tenants=tenants(kept={}, former={}))
+    for key in ("kept", "former"):
+        for model in pools:
+            assert (await gw.chat(key=key, model=model)).status == 200
+    gw.reconfigure(pools={"m": pool(stays)}, tenants=tenants(kept={}))
+
+    async def forgotten():
+        page = (await gw.admin("/metrics")).body.decode()
+        return not any(f'"{label}"' in page for label in ("former", "old-pool", leaves.url))
+
+    await until(forgotten)
+    assert await gw.metric("delivered_total", tenant="kept", pool="m") == 1
