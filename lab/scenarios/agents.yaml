@@ -2,7 +2,7 @@ about: Forty coding agents, whose sessions together outgrow the fleet's prefix c
 fleet:
   replicas: 2
   engine: {model: sim-gpu, metrics: vllm}
-speedup: 5
+speedup: 10
 warm_up: 150s
 settle: 30s
 client: {stream: true}
