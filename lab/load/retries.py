@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+from gateway.policy.refusals import MAX_RETRY_AFTER
+
 _LONGEST_HINT = 120  # seconds; the SDK gives up rather than wait longer
 _BACKOFF_CAP = 16  # times the first pause: 0.5 s and 8 s in the SDK
 
@@ -21,8 +23,8 @@ def pause_before_retry(
     retried = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retried)
     if not retried or hint > _LONGEST_HINT:
         return None
-    if hint > 0:  # a server counts in wall-clock seconds
-        return min(hint * speedup, _LONGEST_HINT)
+    if hint > 0:  # a server counts on the wall clock, but its own ceiling must not be multiplied
+        return min(hint * speedup, max(hint, MAX_RETRY_AFTER))
     return backoff * min(1 << retries, _BACKOFF_CAP) * (1 - chance / 4)
 
 

@@ -4,7 +4,7 @@ fleet:
   engine: {model: sim-gpu, metrics: vllm}
 speedup: 10
 warm_up: 150s
-settle: 30s
+settle: 15m # Tidegate holds a refused call for its retry, by the wall clock
 client: {stream: true}
 tenants:
   agents: {users: 40, sessions: {trace: synthetic}}

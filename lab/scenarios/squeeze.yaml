@@ -2,8 +2,8 @@ about: A high tenant arrives once long low-priority reasoning has filled the fle
 fleet:
   replicas: 2
   engine: {model: sim-gpu}
-speedup: 2
-settle: 30s
+speedup: 3
+settle: 4m
 client: {stream: true}
 tenants:
   high: {priority: high, slo: {ttft: 2s, tpot: 80ms}, mix: {chat: 1}, client: {attempts: 1}}

@@ -84,6 +84,11 @@ def test_pauses(headers, retries, chance, pause):
     assert pause_before_retry(503, headers, retries, 0.5, chance) == pause
 
 
+@pytest.mark.parametrize(("hint", "pause"), [("2", 20), ("30", 60), ("100", 100)])
+def test_a_hint_is_in_wall_clock_seconds(hint, pause):
+    assert pause_before_retry(503, {"retry-after": hint}, 0, 0.5, 0, speedup=10) == pause
+
+
 async def test_silence_is_a_timeout_and_is_retried(serve):
     async def handler(request):
         await asyncio.Event().wait()
