@@ -108,6 +108,7 @@ class Core:
             now = monotonic()
             self.lags.append(max(now - before - UPKEEP, 0.0))
             self.scheduler.ledger.lapse(now)
+            self.dispatcher.forget_removed_pools()
             self.resources.configure(self.policy, len(self.fleet.members))
             for name, pool in self.scheduler.pools.items():
                 pool.sizing.sample(

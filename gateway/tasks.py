@@ -1,4 +1,4 @@
-"""Background work that must last as long as the gateway does."""
+"""Work beside the event loop's calls: tasks that must last, and steps too long to run on it."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.1
 MAX_PAUSE = 5.0
+LARGE = 2**20  # bytes
 
 
 async def supervise(name: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -26,3 +27,7 @@ async def supervise(name: str, work: Callable[[], Awaitable[object]]) -> None:
             log.exception("%s failed, and will be restarted", name)
         pause = FIRST_PAUSE if monotonic() - started > MAX_PAUSE else min(2 * pause, MAX_PAUSE)
         await asyncio.sleep(pause)
+
+
+async def off_loop_if_large[T](data: bytes, work: Callable[[bytes], T]) -> T:
+    return await asyncio.to_thread(work, data) if len(data) > LARGE else work(data)

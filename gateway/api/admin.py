@@ -99,7 +99,7 @@ class Admin:
             return web.json_response({"error": problem}, status=404)
         if on != (url in core.state.drained):
             await core.state.drain(url, on=on)
-        gates = [m.replica.gate for m in core.fleet.members.values() if m.replica.url == url]
+        gates = {m.replica.gate for m in core.fleet.members.values() if m.replica.url == url}
         calls = sum(len(gate.flights) + gate.elsewhere.flights for gate in gates)
         answer = {"replica": url, "drained": on, "calls": calls, "state": core.state.health}
         return web.json_response(answer)

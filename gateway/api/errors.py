@@ -1,6 +1,7 @@
 """The one map from a reason to a status and a message, and the error bodies of each API."""
 
 import math
+from typing import Any
 
 import msgspec
 
@@ -66,33 +67,33 @@ def error_reply(refusal: Refusal, api: Api | None) -> Reply:
     return Reply(status, headers, msgspec.json.encode(_body(refusal, api)))
 
 
-def error_event(refusal: Refusal, api: Api | None) -> bytes:
-    """The OpenAI SDKs raise on data that has an `error`, and Anthropic's on an event so named."""
+def error_event(refusal: Refusal, api: Api | None, response_id: object = None) -> bytes:
+    """The OpenAI SDKs raise on data that has an `error`, and Anthropic's on an event so named.
+
+    On Responses, Codex and others look only for `response.failed`, so that comes first.
+    """
     body = _body(refusal, api)
-    if api is Api.RESPONSES:
-        body |= {
-            "type": "error",
-            "code": refusal.reason,
-            "message": _message(refusal),
-            "param": None,
-        }
-    return sse.encode(body, "error" if api in (Api.MESSAGES, Api.RESPONSES) else None)
+    if api is not Api.RESPONSES:
+        return sse.encode(body, "error" if api is Api.MESSAGES else None)
+    error = {"code": str(body["error"]["code"]), "message": body["error"]["message"]}
+    response = {"id": response_id, "object": "response", "status": "failed", "output": []}
+    failed = {"type": "response.failed", "response": response | {"error": error}}
+    plain = body | error | {"type": "error", "param": None}
+    return sse.encode(failed, "response.failed") + sse.encode(plain, "error")
 
 
-def _message(refusal: Refusal) -> str:
-    text = MEANINGS[refusal.reason][1]
-    return f"{text} ({refusal.detail})." if refusal.detail else f"{text}."
-
-
-def _body(refusal: Refusal, api: Api | None) -> dict[str, object]:
-    status, error = (
-        MEANINGS[refusal.reason][0],
-        {"message": _message(refusal), "code": refusal.reason},
-    )
+def _body(refusal: Refusal, api: Api | None) -> dict[str, Any]:
+    """An engine's own message, type and code take the place of the gateway's."""
+    status, text = MEANINGS[refusal.reason]
+    types = _ANTHROPIC_TYPES if api is Api.MESSAGES else _OPENAI_TYPES
+    usual = "api_error" if api is Api.MESSAGES else "server_error"
+    error: dict[str, object] = {
+        "type": types.get(status, "invalid_request_error" if status < 500 else usual),
+        "message": f"{text} ({refusal.detail})." if refusal.detail else f"{text}.",
+        "code": refusal.reason,
+    }
+    if refusal.cause:
+        error |= {name: said for name, said in refusal.cause._asdict().items() if said}
     if api is Api.MESSAGES:
-        kind = _ANTHROPIC_TYPES.get(
-            status, "invalid_request_error" if status < 500 else "api_error"
-        )
-        return {"type": "error", "error": {"type": kind, **error}}
-    kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"type": kind, "param": None, **error}}
+        return {"type": "error", "error": error}
+    return {"error": error | {"param": None}}

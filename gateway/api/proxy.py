@@ -166,4 +166,6 @@ def _describe_call(record: Record, line: Line) -> None:
     record.limit = str(ticket.held_by) if ticket.held_by else None
     if call.flown is not None:
         record.replica, record.executions = call.flown.replica, call.executions
-        record.prompt_tokens, record.output_tokens = call.prompt_tokens, call.output_tokens
+    if usage := call.usage_to_log():
+        record.prompt_tokens, record.output_tokens = usage.prompt, usage.output
+        record.estimated = usage.estimated or None

@@ -40,7 +40,9 @@ async def relay(
         writer.close(patience=0)
         return Refusal(Reason.SLOW_READER, f"timeouts.write={patience:g}s")
     except Refused as refused:
-        writer.write(error_event(refused.refusal, api))
+        if any(name == "content-type" and "event-stream" in value for name, value in headers):
+            transcript = line.call and line.call.transcript
+            writer.write(error_event(refused.refusal, api, transcript and transcript.id))
         writer.close(0 if refused.refusal.reason is Reason.SLOW_READER else patience)
         return refused.refusal
     writer.end()

@@ -8,8 +8,10 @@ from typing import Literal
 from gateway.calls.attempt import Attempt, Caller
 from gateway.calls.output import Output, Reader
 from gateway.config.tenants import Coalesce
+from gateway.policy.health import Health
 from gateway.policy.ticket import Flight, Ticket
 from gateway.wire.replies import Transcript
+from gateway.wire.usage import Usage
 
 type Joined = Literal["key", "orphan", "replay"]
 
@@ -34,6 +36,12 @@ class Call:
     model: object = None
     """What a replica must be serving to continue its stream."""
     executions: int = 0
+    reached: int = 0
+    """Those that an engine has been given."""
+    unseen_output: int = 0
+    """Tokens that were probably generated for it, if it was abandoned before its reply."""
+    suspected: tuple[Health, ...] = ()
+    """Of replicas that have failed it, perhaps by its own fault."""
     crashes: int = 0
     """Replicas that have died under this request, in earlier calls too."""
     waited: float | None = None
@@ -46,6 +54,7 @@ class Call:
     ended: bool = False
     delivered: bool = False
     written_off: bool = False
+    logged: bool = False
     task: asyncio.Task[None] | None = None
     turn: asyncio.Future[None] | None = None
     timer: asyncio.TimerHandle | None = None
@@ -62,19 +71,29 @@ class Call:
         return self.output.reply is not None and bool(self.transcript and self.transcript.whole)
 
     @property
-    def output_tokens(self) -> int:
-        """As reported, or else as seen."""
-        transcript = self.transcript
-        return (transcript.output_tokens or transcript.pieces) if transcript else 0
+    def usage(self) -> Usage | None:
+        """What quotas, fair shares, logs and metrics count. None if no engine saw the call."""
+        reply, error = self.output.reply, self.output.error
+        if not self.reached:
+            return None
+        failed = reply.status >= 300 if reply else error is not None and not self.ticket.orphan
+        if failed or self.transcript is None or self.request.method != "POST":
+            return Usage(0, 0)
+        usage = self.transcript.meter.usage(self.ticket.prompt)
+        return usage if reply else Usage(usage.prompt, self.unseen_output, estimated=True)
 
-    @property
-    def prompt_tokens(self) -> int:
-        return (self.transcript and self.transcript.prompt_tokens) or self.ticket.prompt
+    def usage_to_log(self) -> Usage | None:
+        """None once its final usage has been logged, so that a replay is not new usage."""
+        if self.logged:
+            return None
+        self.logged = self.ended or self.said_all
+        return self.usage
 
     def shrink(self) -> None:
         """An ended call may be kept for long, and only its output counts against the limits."""
         request = self.request
         request.body, request.target, request.headers, request.credentials = b"", "", [], []
+        request.summary.removals = request.summary.usage_options = None
         request.summary.model, request.summary.demand.prefix = None, ()
         if self.transcript is not None:
             self.transcript.text, self.transcript.first_chunk = None, b""

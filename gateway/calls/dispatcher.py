@@ -9,6 +9,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from gateway.calls.call import Call
+from gateway.policy.memory import generated_by
 from gateway.policy.pool import Pool
 from gateway.policy.reasons import Refusal
 from gateway.policy.routing import Replica
@@ -44,7 +45,8 @@ class Dispatcher:
     def land(self, call: Call, landing: Landing) -> None:
         if (flight := call.flight) is not None:
             call.flight = None
-            self.scheduler.land(flight, landing, call.output_tokens, monotonic())
+            usage = call.usage
+            self.scheduler.land(flight, landing, usage.output if usage else 0, monotonic())
             if call.flown is flight:
                 self._tally.landed(flight, landing)
 
@@ -57,14 +59,24 @@ class Dispatcher:
         if call.task is not None and call.task is not asyncio.current_task():
             call.task.cancel()
         call.task = None
+        if (flight := call.flight) is not None:
+            pace = self.scheduler.where(flight)[1].gate.pace.seconds
+            call.unseen_output = round(generated_by(flight, pace, monotonic()))
         self.land(call, Landing.NEUTRAL)
-        self.scheduler.close(call.ticket, _tokens_used(call), monotonic())
+        usage = call.usage
+        self.scheduler.close(call.ticket, usage.total if usage else None, monotonic())
         self.on_end(call)
         self.settle()
 
     def pump(self, pool: Pool, changed: Replica | None = None) -> None:
         self.scheduler.pump(pool, monotonic(), changed)
         self.settle()
+
+    def forget_removed_pools(self) -> None:
+        for name, pool in list(self.scheduler.pools.items()):
+            empty = pool.removed and not pool.router.replicas
+            if empty and all(ticket.pool != name for ticket in self.calls):
+                self.scheduler.remove_pool(name)
 
     def settle(self) -> None:
         """Carry out what the scheduler has decided."""
@@ -92,12 +104,3 @@ class Dispatcher:
         for pool in self.scheduler.pools.values():
             self.scheduler.pump(pool, monotonic())
         self.settle()
-
-
-def _tokens_used(call: Call) -> int | None:
-    """What a call is charged. None if no replica did any work that its client could have had."""
-    reply, error = call.output.reply, call.output.error
-    failed = reply.status >= 300 if reply else error is not None and not call.ticket.orphan
-    if call.flown is None or failed:
-        return None
-    return call.prompt_tokens + call.output_tokens

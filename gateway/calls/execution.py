@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
+from gateway.calls import blame
+from gateway.calls.blame import Blame, Failure
 from gateway.calls.call import Call
+from gateway.calls.copier import Copier
 from gateway.calls.dispatcher import Dispatcher
 from gateway.calls.exchange import Exchange
 from gateway.calls.failover import Failover
-from gateway.calls.failure import Failure
 from gateway.calls.places import Places
 from gateway.calls.registry import Registry
 from gateway.config.schema import Policy
@@ -50,10 +52,12 @@ class Executor:
         except Exception:
             log.exception("call %s failed inside the gateway", call.id)
             error = Refusal(Reason.INTERNAL_ERROR)
+        finally:
+            self.failover.acquit(call)
         self.dispatcher.end(call, error)
 
     async def _execute(self, call: Call, policy: Policy) -> None:
-        ticket, failures = call.ticket, 0
+        ticket, failures = call.ticket, list[Failure]()
         while True:
             flight = call.flight or await self.dispatcher.turn(call)
             if flight.slot and await self.state.confirm([flight.slot]):
@@ -67,14 +71,26 @@ class Executor:
                 if (failure := await self._fly(call, flight, member, policy)) is None:
                     return
                 if not await self.failover.allows(call, member, failure, failures):
-                    if failure.reply is None or call.output.reply is not None:
-                        raise Refused.because(failure.reason, failure.detail)
-                    call.output.begin(failure.reply)
+                    self._give_up(call, member, failure, failures)
                     return
-                landing = failure.landing
-                failures += landing.ran
+                if (landing := failure.landing).ran:
+                    failures.append(failure)
                 self.tally.failed_over(ticket, continued=call.output.reply is not None)
             await self._wait_again(call, landing)
+
+    def _give_up(
+        self, call: Call, member: Member, failure: Failure, earlier: list[Failure]
+    ) -> None:
+        if failure.disguised:
+            failure = blame.rejected(failure.cause)
+        else:
+            self.failover.give_up(call, member)
+        if failure.reply is not None and call.output.reply is None:
+            call.output.begin(failure.reply)
+            return
+        if failure.reason is Reason.REPLICA_FAILED and not failure.cause:
+            failure = next((other for other in earlier if other.cause), failure)
+        raise Refused(failure.refusal())
 
     async def _wait_again(self, call: Call, landing: Landing) -> None:
         """A call's first wait is timed by each of its attempts. A later one is timed here."""
@@ -101,30 +117,37 @@ class Executor:
         if ticket.pool != call.request.pool and not call.fell_back:
             call.fell_back = True
             self.tally.fell_back(call)
-        call.flown, call.executions = flight, call.executions + 1
-        exchange = Exchange(call, flight, member, policy, self._bind, self._on_output)
+        call.flown, call.executions, call.reached = flight, call.executions + 1, call.reached + 1
+        copier = Copier(call, flight, member, policy, self._before_reply, self._on_output)
+        exchange = Exchange(call, flight, member, policy, copier)
         if call.crashes:
             self.failover.suspects.watch(flight, continued=call.output.reply is not None)
         crashed, size = False, call.output.size
         try:
-            failure = await exchange.run()
-            if failure and failure.landing is Landing.BUSY and not await member.ready():
-                # It is starting or stopping, not busy.
-                failure.landing = Landing.FAILED if call.output.size > size else Landing.UNREACHABLE
-            self._land(call, failure)
-            if failure and failure.broke and not await member.ready():
-                crashed = failure.crashed = True
+            if (failure := await exchange.run()) is None:
+                self._succeed(call, member)
+                return None
+            if failure.blame is Blame.ABSENT or failure.reason is Reason.CONNECTIONS_FULL:
+                call.reached -= 1
+            await self.failover.examine(
+                call, flight, member, failure, heard=call.output.size > size
+            )
+            self.failover.record(call, flight, member, failure)
+            self.dispatcher.land(call, failure.landing)
+            self.dispatcher.settle()
+            if failure.broke and not await member.ready():
+                crashed, failure.lost, failure.disguised = True, True, False
                 self.failover.count_crash(call, flight, member)
         finally:
             self.failover.suspects.release(flight, crashed=crashed)
         return failure
 
-    def _land(self, call: Call, failure: Failure | None) -> None:
+    def _succeed(self, call: Call, member: Member) -> None:
         ticket = call.ticket
-        if failure is None and (transcript := call.transcript):
-            lengths = ticket.account.lengths[ticket.pool]
-            lengths.learn(ticket.demand, transcript.prompt_tokens, call.output_tokens)
-        self.dispatcher.land(call, failure.landing if failure else Landing.DONE)
+        if call.transcript and (usage := call.usage):
+            ticket.lengths.learn(ticket.demand, call.transcript.meter.prompt, usage.output)
+        self.failover.convict(call, member)
+        self.dispatcher.land(call, Landing.DONE)
         self.dispatcher.settle()
 
     def _on_output(self, call: Call, tokens: int) -> None:
@@ -135,8 +158,10 @@ class Executor:
         if call.output.retained:
             self.registry.measure(call)
 
-    async def _bind(self, call: Call) -> None:
-        """A response's id is recorded before its client can learn it."""
+    async def _before_reply(self, call: Call) -> None:
+        if call.suspected and call.flown:
+            self.failover.convict(call, self.fleet.member(call.flown))
+        # A response's id is recorded before its client can learn it.
         request, transcript = call.request, call.transcript
         if request.summary.stores_response and transcript and transcript.id and call.flown:
             binding = Binding(call.ticket.pool, call.flown.replica)

@@ -1,6 +1,6 @@
 """The configured limits: what a call takes when it opens and when it has to wait.
 
-All limits are taken together or not at all, and a call that never ran gets everything back.
+All limits are taken together or not at all, and a call that reached no engine gets everything back.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class Door:
         ticket.place = []
 
     def close(self, ticket: Ticket, used: int | None, now: float) -> None:
-        """Return a call's leases. One that ran keeps its quotas, settled at the tokens `used`."""
+        """Return a call's leases. One that was sent keeps its quotas, at the tokens `used`."""
         for lease in ticket.leases:
             if used is None or not lease.claim.counter.lifetime:
                 self._ledger.release(lease)

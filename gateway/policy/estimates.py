@@ -8,6 +8,7 @@ from gateway.policy.averages import Average
 
 MEDIA_TOKENS = 1000  # an image or a clip is of this order, however long its encoding
 FIRST_GUESS_CHARS_PER_TOKEN = 4.0  # English under the usual tokenizers
+MAX_CHARS_PER_TOKEN = 8.0  # beyond this a prompt is padding, and teaches nothing of the tokenizer
 FIRST_GUESS_OUTPUT = 256
 OUTPUTS_KEPT = 128
 
@@ -26,6 +27,14 @@ class Demand:
     prefix: tuple[int, ...] = ()
     """Hashes of ever longer beginnings of the prompt."""
     session: int | None = None
+    tools: bool = False
+    escapes: int = 0
+    """Characters that are written as `\\uXXXX`."""
+
+    @property
+    def text(self) -> int:
+        """Roughly the prompt's bytes in UTF-8, however its JSON was written."""
+        return max(self.chars - 4 * self.escapes, 0)
 
 
 class Lengths:
@@ -43,11 +52,11 @@ class Lengths:
         return self._tokens.count > 0
 
     def prompt(self, demand: Demand) -> int:
-        text = demand.chars / FIRST_GUESS_CHARS_PER_TOKEN
+        text = demand.text / FIRST_GUESS_CHARS_PER_TOKEN
         if self.calibrated:
             # Tiny prompts are mostly chat template. More text adds at most a token a character.
             usual = self._tokens.mean
-            text = min(demand.chars * usual / self._chars.mean, usual + demand.chars)
+            text = min(demand.text * usual / self._chars.mean, usual + demand.text)
         return round(text) + demand.media * MEDIA_TOKENS + demand.token_ids
 
     def output(self, demand: Demand) -> int:
@@ -65,8 +74,9 @@ class Lengths:
         return max(_capped(total, demand) - generated, 0.0)
 
     def learn(self, demand: Demand, prompt: int | None, output: int | None) -> None:
-        if prompt and demand.chars and not (demand.media or demand.token_ids):
-            self._chars.add(demand.chars)
+        plausible = prompt and 0 < demand.text <= MAX_CHARS_PER_TOKEN * prompt
+        if prompt and plausible and not (demand.media or demand.token_ids):
+            self._chars.add(demand.text)
             self._tokens.add(prompt)
         if output:
             self._output.add(each := output / demand.choices)

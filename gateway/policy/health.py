@@ -2,16 +2,21 @@
 
     up --failures--> out --its quarantine ends, a probe passes--> one trial call --> warming --> up
 
-Client errors and "busy" never get here. A real success outweighs any probe.
+Only failures that are known to be the replica's count against it. One that may be the request's is
+a suspicion until that call has been tried elsewhere. A real success outweighs any probe.
 """
 
 import math
+from collections import deque
 from enum import StrEnum, auto
+
+from gateway.policy.ticket import Ticket
 
 FIRST_QUARANTINE = 1.0
 MAX_QUARANTINE = 30.0
 WARM_CALLS = 4  # on its return, doubling every WARM_STEP seconds
 WARM_STEP = 0.25
+MAX_ERRORS = 1024  # remembered
 
 
 class State(StrEnum):
@@ -30,11 +35,17 @@ class Health:
         self._probe_passes = True
         self._quarantine = 0.0
         self._trial_at = 0.0
-        self._left = self._returned = -math.inf
+        self._left = self._returned = self._ejected = -math.inf
         self.alive_at = 0.0
         """When it last showed progress on a call."""
         self.answered_at = 0.0
         """When it last passed a probe."""
+        self.paused_until = 0.0
+        """As its `Retry-After` asked."""
+        self.errors: deque[float] = deque(maxlen=MAX_ERRORS)
+        """When it lately answered with an error, whoever was to blame."""
+        self.suspicions: dict[Ticket, float] = {}
+        """Open calls that have failed here since its last success, with when each was sent."""
 
     def limit(self, now: float, *, last_resort: bool) -> float:
         """How many calls it may have. As a `last_resort`, no replica of its pool is up."""
@@ -49,6 +60,7 @@ class Health:
         """Only a call `sent` after it left the pool brings it back: it may be shutting down."""
         self._failed_calls = self._failed_probes = 0
         self.alive_at = now
+        self.suspicions.clear()
         if self.state is State.UP:
             if now - self._returned > MAX_QUARANTINE:
                 self._quarantine = 0.0
@@ -61,10 +73,34 @@ class Health:
             if self.state is not State.UP or self._failed_calls >= threshold:
                 self.eject(now)
 
+    def suspect(self, ticket: Ticket, sent: float, now: float) -> None:
+        """A call has failed, perhaps by its own fault. If it was a trial, the next has to wait."""
+        self.suspicions[ticket] = sent
+        if self.state is State.FAILING:
+            self._trial_at = max(self._trial_at, now + FIRST_QUARANTINE)
+
+    def convict(self, ticket: Ticket, now: float, threshold: int) -> None:
+        if (sent := self.suspicions.pop(ticket, None)) is not None:
+            if self.state is State.FAILING and sent >= self._ejected:  # a trial
+                self._trial_at = min(self._trial_at, now)  # so that the quarantine grows
+            self.failed(sent, now, threshold)
+
+    def suspicions_of(self, ticket: Ticket) -> int:
+        """Those that its tenant's calls have raised."""
+        return sum(other.account is ticket.account for other in self.suspicions)
+
+    def errors_since(self, moment: float) -> int:
+        while self.errors and self.errors[0] < moment:
+            self.errors.popleft()
+        return len(self.errors)
+
     def unreachable(self, now: float) -> None:
         if self.state is not State.DOWN:
             self.state, self._left, self._trial_at = State.DOWN, now, now + FIRST_QUARANTINE
         self._probe_passes = False
+
+    def down_since(self, moment: float) -> bool:
+        return self.state is State.DOWN and self._left <= moment
 
     def tried(self, now: float) -> None:
         if self.state is State.DOWN:
@@ -88,7 +124,7 @@ class Health:
     def eject(self, now: float) -> None:
         if now >= self._trial_at or self.state is State.UP:
             self._quarantine = min(max(self._quarantine * 2, FIRST_QUARANTINE), MAX_QUARANTINE)
-            self._trial_at = now + self._quarantine
+            self._ejected, self._trial_at = now, now + self._quarantine
         if self.state is State.UP:
             self._left = now
         self.state = State.FAILING

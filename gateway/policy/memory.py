@@ -84,7 +84,7 @@ class Memory:
         known = guessed = pending = 0.0
         futures = []
         for flight in self._flights:
-            ticket, generated = flight.ticket, _generated(flight, pace, asked)
+            ticket, generated = flight.ticket, generated_by(flight, pace, asked)
             if flight.prefilled > self._moved:
                 pending += flight.private
                 self.unreported += self.prompt(flight) + generated
@@ -106,7 +106,7 @@ class Memory:
             self._underestimate.add(min(max(factor, 1.0), MAX_UNDERESTIMATE))
 
 
-def _generated(flight: Flight, pace: float, now: float) -> float:
+def generated_by(flight: Flight, pace: float, now: float) -> float:
     """A stream's tokens are counted. An unstreamed call's follow from its age."""
     demand = flight.ticket.demand
     if demand.streamed or not pace or flight.prefilled > now:

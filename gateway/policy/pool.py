@@ -50,7 +50,9 @@ class Pool:
         """Of the calls that wait for this pool on other gateways."""
         self.shortage: Shortage = NO_REPLICA
         """What last kept the head of the queue waiting."""
-        self._parking = Parking()
+        self.rivals: list[Pool] = []
+        """The other pools that list any of its engines."""
+        self.parking = Parking()
         self._overtaken = 0  # tokens that went past large calls since one of those last started
         self._search = Search(self.router)
         self._largest = [Peak() for _ in Priority]
@@ -67,8 +69,9 @@ class Pool:
     def headroom(self, priority: Priority, now: float) -> float:
         """The largest call that a higher class has sent lately. No such class, no headroom."""
         largest = 0.0
-        for peak in self._largest[:priority]:
-            largest = max(largest, peak.value(now, self._memory))
+        for pool in (self, *self.rivals):
+            for peak in pool._largest[:priority]:
+                largest = max(largest, peak.value(now, pool._memory))
         return largest
 
     def room_now(self, ticket: Ticket, now: float) -> Flight | Shortage:
@@ -82,15 +85,15 @@ class Pool:
 
     def leave(self, ticket: Ticket, now: float) -> None:
         """Stop considering a waiting call."""
-        self._parking.discard(ticket)
+        self.parking.discard(ticket)
         if ticket in self.queue:
             self.queue.remove(ticket, now, denied=True)
 
     def next_flight(self, now: float, changed: Replica | None = None) -> Flight | None:
         """The next waiting call that can start. If room has `changed` on one replica, say which."""
-        for ticket in self._parking.firsts() if self._parking else ():
+        for ticket in self.parking.firsts() if self.parking else ():
             if self._flight(ticket, now):
-                self._parking.discard(ticket)
+                self.parking.discard(ticket)
                 self.queue.push(ticket, now)
         while found := self.queue.head(now):
             head, reserved = found
@@ -106,7 +109,7 @@ class Pool:
                 return self._overtaker(head, now, among) if choice.of_size else None
             head.held_by = choice
             self.queue.remove(head, now)
-            self._parking.add(head)
+            self.parking.add(head)
         return None
 
     def _block(self, head: Ticket, shortage: Shortage, among: Among, now: float) -> None:
@@ -158,6 +161,12 @@ class Pool:
     def rank(self, now: float) -> Rank:
         head = self.queue.head(now)
         return _rank(*head, now) if head else NOBODY
+
+    def goes_before(self, ticket: Ticket, url: str, now: float) -> bool:
+        """Whether its next call has the better claim to an engine than another pool's ticket."""
+        if not (found := self.queue.head(now)) or not self.router.replicas[url].in_service:
+            return False
+        return (found[0].priority, found[0].number) < (ticket.priority, ticket.number)
 
     def congested(self) -> bool:
         return bool(self.queue) or self.best_elsewhere != NOBODY

@@ -6,6 +6,7 @@ the docs. Only the HTTP edge knows which status it maps to.
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from typing import NamedTuple
 
 
 class Reason(StrEnum):
@@ -46,12 +47,20 @@ class Reason(StrEnum):
     INTERNAL_ERROR = auto()
 
 
+class EngineError(NamedTuple):
+    message: str
+    type: str | None = None
+    code: str | int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Refusal:
     reason: Reason
     detail: str = ""
     """The limit that bound, with its value, or what was wrong with the request."""
     retry_after: float | None = None
+    cause: EngineError | None = None
+    """What the engine said, if it reported the error."""
 
 
 class Refused(Exception):

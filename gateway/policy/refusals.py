@@ -21,6 +21,14 @@ class Refusals:
         self._ledger = ledger
         self._rng = rng
 
+    def stranded(self, ticket: Ticket) -> Refusal | None:
+        """For a call that would wait in vain, since its replica is drained or has left."""
+        if not self._pools[ticket.pool].router.stranded(ticket):
+            return None
+        if ticket.requeued:
+            return Refusal(Reason.REPLICA_FAILED, "no other replica can take the call over")
+        return Refusal(Reason.UNKNOWN_RESPONSE, "its replica is out of service")
+
     def too_long(self, ticket: Ticket) -> Refusal:
         """For an attempt whose time in the queue is up."""
         pool = self._pools[ticket.pool]

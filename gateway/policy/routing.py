@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from typing import Protocol
 
 from gateway.policy.gate import Gate, Shortage
 from gateway.policy.health import Health, State
@@ -23,11 +24,22 @@ CHOICES = 3
 MAX_AFFINITY = 4.0  # how many times busier a replica may be, and still win by its cache
 SLACK = 8  # a few calls more or less hardly change the speed of a batch
 
+MAX_SUSPICIONS = 3  # of one tenant's calls, before its next ones wait for the verdict
+
 NO_REPLICA = Shortage("usable_replicas", 0)
+_OUTRANKED = Shortage("better_call_in_another_pool", 1)
+
+
+class Rival(Protocol):
+    """Another pool that lists the same engine."""
+
+    def goes_before(self, ticket: Ticket, url: str, now: float) -> bool: ...
 
 
 @dataclass(eq=False)
 class Replica:
+    """An engine as a member of one pool. Its slots, gate and health are the same in every pool."""
+
     url: str
     slots: Counter
     gate: Gate = field(default_factory=Gate)
@@ -36,6 +48,7 @@ class Replica:
     """By an operator."""
     departed: bool = False
     """From the policy or from DNS. It is forgotten once it is idle."""
+    rivals: list[Rival] = field(default_factory=list)
 
     @property
     def in_service(self) -> bool:
@@ -52,6 +65,8 @@ class Router:
         self.max_concurrency: int | None = None
         self.observing = False
         """Under `mode: observe` every usable replica has room."""
+        self.typical_call = 1.0
+        """Seconds. An error counts as load for so long, or failing fast would attract calls."""
         self._ledger = ledger
         self._rng = rng
         self._homes = Homes()
@@ -97,7 +112,7 @@ class Router:
             if replica.url in avoid:
                 continue
             flight = replica.gate.plan(ticket, replica.url, now)
-            if (score := _score(replica, flight)) < best_score:
+            if (score := _score(replica, flight, now - self.typical_call)) < best_score:
                 if lack := self._shortage(replica, flight, headroom, now):
                     shortage = lack if shortage is NO_REPLICA or lack.of_size else shortage
                     full += replica is not home
@@ -147,7 +162,30 @@ class Router:
             return NO_REPLICA
         if flights >= limit:
             return Shortage("warm_up_calls", limit)
-        return None if self.observing else self.lack(replica, flight, headroom, now)
+        if health.suspicions and self._awaits_verdict(replica, flight.ticket):
+            return Shortage("unexplained_failures", len(health.suspicions))
+        if self.observing:
+            return None
+        if now < health.paused_until:
+            return Shortage("retry_after_seconds", health.paused_until - now)
+        for rival in replica.rivals:
+            if rival.goes_before(flight.ticket, replica.url, now):
+                return _OUTRANKED
+        return self.lack(replica, flight, headroom, now)
+
+    def _awaits_verdict(self, replica: Replica, ticket: Ticket) -> bool:
+        """A replica that fails everything always has room, and would empty the queue into errors.
+
+        Only the tenant whose calls failed is kept off, and only while they fail nowhere else.
+        """
+        if ticket.requeued or replica.health.suspicions_of(ticket) < MAX_SUSPICIONS:
+            return False
+        return not ticket.pinned and any(not r.health.suspicions_of(ticket) for r in self.up())
+
+    def stranded(self, ticket: Ticket) -> bool:
+        """Whether every replica that could serve a pinned call is out of service."""
+        pinned = (self.replicas[url] for url in ticket.pinned if url in self.replicas)
+        return bool(ticket.pinned) and not any(replica.in_service for replica in pinned)
 
     def lack(
         self, replica: Replica, flight: Flight, headroom: float, now: float
@@ -159,10 +197,12 @@ class Router:
         return replica.gate.shortage(flight, headroom, now)
 
 
-def _score(replica: Replica, flight: Flight) -> float:
+def _score(replica: Replica, flight: Flight, lately: float) -> float:
     ticket, gate = flight.ticket, replica.gate
     calls, saved = gate.calls, ticket.prompt - flight.fresh
     if saved and gate.cache.cached(ticket.demand) > gate.cache.in_use(ticket.demand):
         calls = max(calls - SLACK, 0)  # its own history, and no prefix that a crowd is after
+    if replica.health.errors:
+        calls += replica.health.errors_since(lately)
     work = max(1 - saved / (ticket.prompt + ticket.output + 1), 1 / MAX_AFFINITY)
     return (calls + 1) * work / (1 - min(gate.load.kv_usage or 0, 0.9))

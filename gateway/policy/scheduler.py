@@ -68,16 +68,43 @@ class Scheduler:
             pool.queue.reweigh()
 
     def add_replica(self, pool: str, url: str) -> Replica:
-        replica = Replica(url, Counter(f"slots:{pool}:{url}"))
+        replica = Replica(url, Counter(f"slots:{url}"))
+        for other in self.pools.values():
+            if same := other.router.replicas.get(url):
+                replica.gate, replica.health = same.gate, same.health
         replica.gate.least_horizon = self._horizon
         self.pools[pool].router.add(replica)
+        self._find_rivals(url)
         return replica
+
+    def remove_replica(self, pool: Pool, replica: Replica) -> None:
+        pool.router.remove(replica)
+        self._find_rivals(replica.url, pool)
+
+    def remove_pool(self, name: str) -> None:
+        """Forget a pool that has left the policy, and has no replica and no call."""
+        del self.pools[name]
+        for account in self.accounts.values():
+            account.lengths.pop(name, None)
+
+    def _find_rivals(self, url: str, *former: Pool) -> None:
+        sharing = [pool for pool in self.pools.values() if url in pool.router.replicas]
+        for pool in sharing:
+            pool.router.replicas[url].rivals = [other for other in sharing if other is not pool]
+        for pool in (*sharing, *former):
+            urls, others = pool.router.replicas.keys(), self.pools.values()
+            pool.rivals = [
+                p for p in others if p is not pool and not urls.isdisjoint(p.router.replicas.keys())
+            ]
 
     def submit(
         self, ticket: Ticket, patience: Patience, now: float, retry: Retry = Retry.NO
     ) -> Refusal | None:
         """Open a call, or refuse it at the door."""
-        pool = self.pools[ticket.pool]
+        if (pool := self.pools.get(ticket.pool)) is None:
+            return POOL_REMOVED
+        if ticket.pinned and (refusal := self.refusals.stranded(ticket)):
+            return refusal
         pool.estimate(ticket, now)
         self.ledger.lapse(now)
         if retry is Retry.NO:
@@ -132,10 +159,22 @@ class Scheduler:
         return self.refusals.beyond(ticket, bound, now) if bound else None
 
     def pump(self, pool: Pool, now: float, changed: Replica | None = None) -> None:
-        """Start as many waiting calls as there is room for."""
+        """Start as many waiting calls as there is room for, in pools that share its engines too."""
+        self._pump(pool, now, changed)
+        while pool.rivals and any(self._pump(p, now, None) for p in (*pool.rivals, pool)):
+            pass
+
+    def _pump(self, pool: Pool, now: float, changed: Replica | None) -> bool:
+        started = False
         while pool.waiting and (flight := pool.next_flight(now, changed)):
             pool.queue.serve(flight.ticket, now)
             self.start(flight, now)
+            started = True
+        for ticket in pool.parking.firsts() if pool.parking else ():
+            if refusal := self.refusals.stranded(ticket):
+                self._dequeue(ticket, now)
+                self.decisions.append((ticket, refusal))
+        return started
 
     def start(self, flight: Flight, now: float) -> None:
         """Count a flight against its replica, and tell the caller to send it."""
@@ -172,10 +211,9 @@ class Scheduler:
             replica.health.succeeded(flight.sent, now)
             if flight.observed == self.observing:
                 pool.forecast.saw_end(flight, now)
+                pool.router.typical_call = pool.forecast.typical_call
         elif landing is Landing.BUSY:
             replica.gate.refused(now)
-        elif landing is Landing.FAILED:
-            replica.health.failed(flight.sent, now, pool.settings.health.failures)
         elif landing is Landing.UNREACHABLE:
             replica.health.unreachable(now)
         pool.errors.add(landing.faulty)
@@ -234,7 +272,7 @@ class Scheduler:
         self.close(victim, None, now)
 
     def close(self, ticket: Ticket, used: int | None, now: float) -> None:
-        """End a call, and settle it at the tokens that it `used`: None if it is not to pay."""
+        """End a call, and settle it at the tokens that it `used`: None if no engine saw it."""
         self._dequeue(ticket, now)
         self.door.close(ticket, used, now)
         if ticket.charged:
@@ -247,7 +285,9 @@ class Scheduler:
     def fall_back(self, ticket: Ticket, now: float) -> bool:
         """Move a waiting call to its pool's fallback, if it can start there at once."""
         name = self.pools[ticket.pool].settings.fallback
-        if not (name and ticket.may_fall_back) or ticket.pinned or ticket.orphan or self.observing:
+        if not (name and name in self.pools and ticket.may_fall_back) or self.observing:
+            return False
+        if ticket.pinned or ticket.orphan:
             return False
         choice = self.pools[name].room_now(ticket, now)
         if not isinstance(choice, Flight):

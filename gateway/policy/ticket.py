@@ -114,6 +114,10 @@ class Flight:
     first_token: float | None = None
     last_token: float = 0.0
     tokens: int = 0
+    backed_up: bool = False
+    """Its reply is left unread until its client catches up."""
+    ends_by: float = math.inf
+    """Its reply is whole, and the rest of the body is waited for until then."""
 
 
 class Landing(StrEnum):

@@ -34,7 +34,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     reason: str | None = None
     """Why it was refused or failed, as in `x-tidegate-reason`."""
     limit: str | None = None
-    """What refused it or made it wait, with its value."""
+    """What refused it or made it wait, with its value; or the engine's reason for ending it."""
     joined: str | None = None
     """How it found a call that was already there: `key`, `orphan` or `replay`."""
     would: str | None = None
@@ -50,9 +50,11 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     seconds: float | None = None
     """From its arrival to its end."""
     prompt_tokens: int | None = None
-    """As the engine reported them, or else as estimated."""
+    """Of its call so far. A replay has none: of a call's lines, the last that has them counts."""
     output_tokens: int | None = None
-    """As the engine reported them, or else as seen."""
+    """Likewise."""
+    estimated: bool | None = None
+    """The engine did not give these counts, so they come from the text."""
     traceparent: str | None = None
     """The caller's header."""
 

@@ -61,6 +61,9 @@ DELIVERED = _counter(
     "delivered", "tenant pool objective", "Calls delivered, with their objective met or missed."
 )
 TOKENS = _counter("delivered_tokens", "tenant pool kind", "Their prompt and output tokens.")
+ESTIMATED = _counter(
+    "estimated_calls", "tenant pool", "Delivered calls whose engine gave no count of their tokens."
+)
 UNCOLLECTED = _counter("uncollected", "tenant pool", "Calls that ran and that nobody collected.")
 WASTED = _counter("wasted_tokens", "tenant pool", "Their tokens, as far as the gateway saw them.")
 FAILOVERS = _counter("failovers", "pool kind", "The gateway's own retries: restarted or continued.")

@@ -15,13 +15,8 @@ from gateway.telemetry.samples import Labels, Samples
 
 SHED = (
     *(Reason.QUEUE_FULL, Reason.DISPLACED, Reason.DEADLINE),
-    *(
-        Reason.MAX_WAIT,
-        Reason.NO_REPLICA,
-        Reason.UPLOADS_FULL,
-        Reason.MEMORY_FULL,
-        Reason.CONNECTIONS_FULL,
-    ),
+    *(Reason.MAX_WAIT, Reason.NO_REPLICA),
+    *(Reason.UPLOADS_FULL, Reason.MEMORY_FULL, Reason.CONNECTIONS_FULL),
 )
 """Refusals for which the fleet is to blame, not the request or the tenant's own limits."""
 

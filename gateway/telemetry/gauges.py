@@ -71,7 +71,7 @@ def _measure_replica(samples: Samples, place: tuple[str, str], member: Member, n
     shown = state.value if replica.in_service or state is State.DOWN else "draining"
     samples[m.REPLICA][*place, member.dialect.name, shown] = 1
     figures = {
-        m.RUNNING: len(gate.flights),
+        m.RUNNING: len(member.flights),
         m.KV_USAGE: gate.load.kv_usage,
         m.ENGINE_WAITING: gate.load.waiting,
         m.ENGINE_RUNNING: gate.load.running,

@@ -7,6 +7,7 @@ from gateway.policy.scheduler import Scheduler
 from gateway.policy.ticket import Flight, Landing, Ticket
 from gateway.telemetry import families as m
 from gateway.telemetry.samples import Samples
+from gateway.wire.usage import Usage
 
 
 class Tally:
@@ -39,23 +40,25 @@ class Tally:
         self.samples[m.FAILOVERS][ticket.pool, "continued" if continued else "restarted"] += 1
 
     def delivered(self, call: Call) -> None:
-        ticket, flight, tokens = call.ticket, call.flown, call.output_tokens
+        ticket, flight, usage = call.ticket, call.flown, call.usage or Usage(0, 0)
         labels, slo = (ticket.account.name, ticket.pool), ticket.account.settings.slo
         first, last = call.first_output or ticket.opened, call.last_output or monotonic()
         if flight is not None and not ticket.demand.streamed:
             first = min(first, flight.prefilled)  # an estimate: the reply gives no sign of it
         met = call.on_time and not (slo.ttft and first - ticket.opened > slo.ttft)
         self.samples.observe(m.FIRST_TOKEN, labels, first - ticket.opened)
-        if (later := tokens / ticket.demand.choices - 1) >= 1:
+        if (later := usage.output / ticket.demand.choices - 1) >= 1:
             self.samples.observe(m.TIME_PER_TOKEN, labels, (last - first) / later)
             met = met and not (slo.tpot and (last - first) / later > slo.tpot)
         self.samples[m.DELIVERED][*labels, "met" if met else "missed"] += 1
-        self.samples[m.TOKENS][*labels, "prompt"] += call.prompt_tokens
-        self.samples[m.TOKENS][*labels, "output"] += tokens
+        self.samples[m.TOKENS][*labels, "prompt"] += usage.prompt
+        self.samples[m.TOKENS][*labels, "output"] += usage.output
+        if usage.estimated:
+            self.samples[m.ESTIMATED][labels] += 1
 
     def written_off(self, call: Call) -> None:
         reply = call.output.reply
-        if call.flown is not None and not (reply and reply.status >= 300):
+        if (usage := call.usage) is not None and not (reply and reply.status >= 300):
             labels = (call.ticket.account.name, call.ticket.pool)
             self.samples[m.UNCOLLECTED][labels] += 1
-            self.samples[m.WASTED][labels] += call.prompt_tokens + call.output_tokens
+            self.samples[m.WASTED][labels] += usage.total

@@ -11,6 +11,10 @@ from dataclasses import dataclass, field
 
 from gateway.policy.load import Load
 from gateway.wire.continuation import Manner
+from gateway.wire.endpoints import Api
+
+MAX_LINE = 2**14
+MAX_SERIES = 1024  # of one name that are read
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,8 @@ class Dialect:
     series: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     """For each field of `Load`, its metric's names after the prefix, newest first."""
     ready_path: str = "/health"
-    busy: frozenset[int] = frozenset({429, 503})
-    """Statuses that mean "not now", which never count against a replica."""
+    drops_bad_requests: tuple[Api, ...] = ()
+    """APIs on which it finds some requests invalid after its 200, and drops the connection."""
     continues: Manner | None = None
     """How it continues a half-written reply, if it can."""
     tokenize_field: str = "prompt"
@@ -40,7 +44,13 @@ _VLLM_SERIES = {
 
 GENERIC = Dialect("unknown")
 DIALECTS = (
-    Dialect("vllm", b"vllm:", _VLLM_SERIES, continues=Manner(may_trim=True)),
+    Dialect(
+        "vllm",
+        b"vllm:",
+        _VLLM_SERIES,
+        continues=Manner(templated=True),
+        drops_bad_requests=(Api.RESPONSES,),
+    ),
     Dialect(
         "tinygpt",
         b"tinygpt:",
@@ -103,12 +113,21 @@ def read_load(page: bytes, dialect: Dialect | None = None) -> Load:
     return Load(**figures)
 
 
+def is_asleep(page: bytes) -> bool:
+    """A vLLM that has been put to sleep passes its probe, and holds calls without running them."""
+    states = _samples(page, b"vllm:engine_sleep_state")
+    awake = [_number(value) for labels, value in states if b'sleep_state="awake"' in labels]
+    return bool(awake) and not any(awake)
+
+
 def _samples(page: bytes, name: bytes) -> Iterator[tuple[bytes, bytes]]:
     """The labels and value of each series of exactly this name. Series of a name are adjacent."""
     needle = b"\n" + name
     at, found = page.find(needle), False
-    while at >= 0:
-        if match := _SAMPLE.match(page, at + len(needle)):
+    for _ in range(MAX_SERIES):
+        if at < 0:
+            return
+        if match := _SAMPLE.match(page, at + len(needle), at + MAX_LINE):
             found = True
             yield match[1] or b"", match[2]
         at = page.find(b"\n", at + 1) if found else page.find(needle, at + 1)

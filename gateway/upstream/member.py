@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Awaitable
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 import msgspec
 
 from gateway.config.schema import Timeouts
-from gateway.http.client import Client, Response
+from gateway.http.client import Client, Exhausted, Response
 from gateway.http.message import Broken
 from gateway.policy.pool import Pool
+from gateway.policy.progress import Stall
 from gateway.policy.routing import Replica
 from gateway.policy.ticket import Flight
-from gateway.upstream.dialects import GENERIC
-from gateway.wire.continuation import as_last_message
+from gateway.upstream.dialects import GENERIC, Dialect
 from gateway.wire.headers import Headers
 from gateway.wire.untrusted import Unreadable, decode, loads
 
@@ -37,24 +38,54 @@ class _Models(msgspec.Struct):
 _decode_models = msgspec.json.Decoder(_Models).decode
 
 
+@dataclass(eq=False)
+class Engine:
+    """What is known of the server at one URL. All the pools that list it share this."""
+
+    dialect: Dialect = GENERIC
+    models: frozenset[Model] = frozenset()
+    """What it says that it serves, adapters aside."""
+    identified: bool = False
+    gives_usage: bool = True
+    """Until it has refused a stream for asking."""
+    asleep: bool = False
+    trouble: str = ""
+    """Why its last probe failed, if it did."""
+    scraped_at: float = 0.0
+    deadlines: dict[Flight, asyncio.Timeout] = field(default_factory=dict)
+    stalls: dict[Flight, Stall] = field(default_factory=dict)
+    """Why deadlines were brought forward."""
+
+
 class Member:
-    def __init__(self, pool: Pool, replica: Replica, host: str | None) -> None:
+    """An engine as one pool talks to it."""
+
+    def __init__(self, pool: Pool, replica: Replica, engine: Engine, host: str | None) -> None:
         """`host` is the name that it was discovered under, if its URL has only an address."""
         self.pool = pool
         self.replica = replica
-        self.dialect = GENERIC
-        self.models: frozenset[Model] = frozenset()
-        """What it says that it serves, adapters aside."""
-        self.identified = False
-        self.trouble = ""
-        """Why its last probe failed, if it did."""
-        self.deadlines: dict[Flight, asyncio.Timeout] = {}
-        self.hung = False
-        self.scraped_at = 0.0
+        self.engine = engine
         self.canary_strikes = 0
         self.client = Client(replica.url, host)
         self._key: Headers = []
         self._probe: asyncio.Task[bool] | None = None
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.engine.dialect
+
+    @property
+    def models(self) -> frozenset[Model]:
+        return self.engine.models
+
+    @property
+    def scraped_at(self) -> float:
+        return self.engine.scraped_at
+
+    @property
+    def flights(self) -> list[Flight]:
+        """Those of the engine's that are this pool's."""
+        return [f for f in self.replica.gate.flights if f.ticket.pool == self.pool.name]
 
     @property
     def model(self) -> object:
@@ -103,27 +134,16 @@ class Member:
         """Ask what it serves. An engine that should know is asked again until it says."""
         with contextlib.suppress(*FAILURES, Unreadable):
             status, page = await self.get("/v1/models")
-            self.identified = status < 500 and not self.dialect.continues
+            self.engine.identified = status < 500 and not self.dialect.continues
             listed = decode(page, _decode_models).data
-            self.models, self.identified = frozenset(m for m in listed if not m.parent), True
+            self.engine.models = frozenset(m for m in listed if not m.parent)
+            self.engine.identified = True
 
-    async def count_tokens(self, text: str, credentials: Headers) -> int | None:
-        fields = {self.dialect.tokenize_field: text, "add_special_tokens": False}
-        return await self._tokenize(fields, credentials)
-
-    async def trims(self, credentials: Headers) -> bool:
-        """Whether its chat template drops the whitespace that ends a reply, as Llama 3's does."""
-        asked = [{"role": "user", "content": "a"}]
-        bare = await self._tokenize(as_last_message(asked, "a"), credentials)
-        spaced = await self._tokenize(as_last_message(asked, "a\n"), credentials)
-        return bare is not None and bare == spaced
-
-    async def _tokenize(self, fields: object, credentials: Headers) -> int | None:
-        answer = await self.post(
-            "/tokenize", fields, credentials, self.pool.settings.health.timeout
-        )
+    async def tokenize(self, fields: object, credentials: Headers) -> list[Any] | None:
+        seconds = self.pool.settings.health.timeout
+        answer = await self.post("/tokenize", fields, credentials, seconds)
         tokens = answer.get("tokens") if isinstance(answer, dict) else None
-        return len(tokens) if isinstance(tokens, list) else None
+        return tokens if isinstance(tokens, list) else None
 
     async def ready(self) -> bool:
         """Probe it now. False only if it is surely gone or not ready: slow is not dead."""
@@ -132,14 +152,18 @@ class Member:
         return await asyncio.shield(self._probe)
 
     async def _probe_once(self) -> bool:
-        health, asked = self.replica.health, monotonic()
+        engine, health, asked = self.engine, self.replica.health, monotonic()
         try:
             status, _ = await self.get(self.dialect.ready_path)
-            self.trouble = f"{self.dialect.ready_path} answers {status}" if status >= 500 else ""
+            engine.trouble = f"{self.dialect.ready_path} answers {status}" if status >= 500 else ""
+            if engine.asleep:
+                status, engine.trouble = 503, "it is asleep"
+        except Exhausted:
+            return True
         except TimeoutError:
-            status, self.trouble = 504, "its probe timed out"
+            status, engine.trouble = 504, "its probe timed out"
         except Broken as error:
-            status, self.trouble = 503, str(error)
+            status, engine.trouble = 503, str(error)
         if status == 503:
             health.unreachable(monotonic())
         elif status >= 500:

@@ -1,4 +1,4 @@
-"""Watches one replica: scrapes its load, probes it, and moves its calls if it hangs.
+"""Watches one engine, whichever pools use it: scrapes its load, probes it, and ends stalled calls.
 
 It is scraped often only while that can change a decision, and never so often that answering takes
 more than a fifth of its time or that asking takes more than a tenth of the gateway's.
@@ -10,9 +10,15 @@ from collections.abc import Callable
 from time import monotonic
 
 from gateway.config.schema import Timeouts
+from gateway.http.client import Exhausted
 from gateway.policy.health import State
 from gateway.policy.load import Load
-from gateway.upstream.dialects import GENERIC, read_load, recognise
+from gateway.policy.pool import Pool
+from gateway.policy.progress import Progress, Stall
+from gateway.policy.routing import Replica
+from gateway.policy.ticket import Flight
+from gateway.tasks import supervise
+from gateway.upstream.dialects import GENERIC, is_asleep, read_load, recognise
 from gateway.upstream.member import FAILURES, Member
 
 log = logging.getLogger(__name__)
@@ -27,20 +33,50 @@ STALE = 1.0
 
 
 class Monitor:
-    def __init__(self, member: Member, changed: Callable[[], None]) -> None:
-        self.timeouts = Timeouts()
+    def __init__(self, member: Member, pump: Callable[[Pool, Replica], None]) -> None:
+        self.members = {member.pool.name: member}
+        """The engine in each pool that lists it. It is asked with the settings of the first."""
         self.fleet_size = 1
         self.looked = asyncio.Event()
         """Set once it has been scraped and probed."""
-        self._member = member
-        self._replica = member.replica
-        self._changed = changed
+        self.engine = member.engine
+        self._url = member.replica.url
+        self._gate = member.replica.gate
+        self._health = member.replica.health
+        self._pump = pump
         self._has_metrics: bool | None = None
-        self._progress = (Load(), monotonic())  # the last load that differed, and when it did
+        self._progress = Progress(self._health)
 
     async def run(self) -> None:
-        await self._scrape()  # first, since it says which engine this is
-        await asyncio.gather(self._scrapes(), self._probes())
+        await supervise(f"scraping {self._url}", self._scrape)  # it says which engine this is
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(supervise(f"scraping {self._url}", self._scrapes))
+            tasks.create_task(supervise(f"probing {self._url}", self._probes))
+
+    def end_stalled_flights(self, timeouts: Timeouts, now: float) -> None:
+        engine, hung = self.engine, False
+        for flight, stall in self._progress.stalled(
+            engine.deadlines, timeouts, now, self._can_move
+        ):
+            if not (deadline := engine.deadlines[flight]).expired():
+                engine.stalls[flight], hung = stall, hung or stall is Stall.HUNG
+                deadline.reschedule(0)
+        if hung:
+            log.warning("%s has made no progress for %g s", self._url, timeouts.stall)
+            self._progress.excuse(now)
+            if self._health.state is not State.DOWN:
+                self._health.eject(now)
+
+    def _can_move(self, flight: Flight) -> bool:
+        others = self.members[flight.ticket.pool].pool.router.up()
+        return not flight.ticket.pinned and any(other.url != self._url for other in others)
+
+    @property
+    def _member(self) -> Member:
+        return next(iter(self.members.values()))
+
+    def _changed(self) -> None:
+        self._pump(self._member.pool, self._member.replica)
 
     async def _scrapes(self) -> None:
         while True:
@@ -51,28 +87,31 @@ class Monitor:
                 await asyncio.sleep(min(rest, self._seconds(WHILE_CALLS_WAIT)))
 
     def _interval(self) -> float:
-        if self._replica.health.state is State.DOWN:
+        if self._health.state is State.DOWN:
             return max(WHILE_DOWN, self._seconds(WHILE_IDLE))
         if self._has_metrics is False:
             return WITHOUT_METRICS
-        if self._member.pool.queue:
+        if any(member.pool.queue for member in self.members.values()):
             return self._seconds(WHILE_CALLS_WAIT)
-        return self._seconds(WHILE_CALLS_RUN if self._replica.gate.flights else WHILE_IDLE)
+        return self._seconds(WHILE_CALLS_RUN if self._gate.flights else WHILE_IDLE)
 
     def _seconds(self, interval: tuple[float, float]) -> float:
         return max(interval[0], interval[1] * self.fleet_size)
 
     async def _scrape(self) -> None:
-        member, asked, load = self._member, monotonic(), Load()
+        engine, asked, load = self.engine, monotonic(), Load()
         overdue = asyncio.get_running_loop().call_later(STALE, self._report, load, asked)
         try:
-            status, page = await member.get("/metrics")
+            status, page = await self._member.get("/metrics")
+        except Exhausted:
+            self._progress.excuse(monotonic())
         except FAILURES:
             pass
         else:
             if status == 200:
-                member.dialect, member.scraped_at = recognise(page), asked
-                load = read_load(page, member.dialect)
+                engine.dialect, engine.scraped_at = recognise(page), asked
+                load = read_load(page, engine.dialect)
+                engine.asleep = not load.running and is_asleep(page)
             if status < 500 or status == 501:
                 self._note_metrics(load)
         finally:
@@ -81,55 +120,30 @@ class Monitor:
 
     def _report(self, load: Load, asked: float) -> None:
         now = monotonic()
-        if load != self._progress[0] or not (load.running or load.waiting):
-            self._progress = (load, now)
-        self._replica.gate.report(load, asked, now)
+        self._progress.report(load, now)
+        self._gate.report(load, asked, now)
         self._changed()
 
     def _note_metrics(self, load: Load) -> None:
         if self._has_metrics is None and load.kv_usage is None:
             lacks = "no load figures" if load.waiting is None else "no KV figure"
-            log.warning("%s reports %s: it is judged by its replies", self._replica.url, lacks)
-        self._has_metrics = self._member.dialect is not GENERIC
+            log.warning("%s reports %s: it is judged by its replies", self._url, lacks)
+        self._has_metrics = self.engine.dialect is not GENERIC
 
     async def _probes(self) -> None:
-        member, health, state = self._member, self._replica.health, State.UP
+        engine, health, state = self.engine, self._health, State.UP
         while True:
-            if await member.ready() and (not member.identified or state is not health.state):
+            if await self._member.ready() and (not engine.identified or state is not health.state):
                 await self._identify()
             if health.state is not state:
                 state = health.state
-                cause = member.trouble and f": {member.trouble}"
-                log.info("%s is %s%s", self._replica.url, state, cause)
-            self._end_stalled_flights(monotonic())
+                log.info("%s is %s%s", self._url, state, engine.trouble and f": {engine.trouble}")
             self._changed()
             self.looked.set()
-            interval = member.pool.settings.health.interval
+            interval = self._member.pool.settings.health.interval
             await asyncio.sleep(min(interval, WHILE_DOWN) if state is State.DOWN else interval)
 
     async def _identify(self) -> None:
-        member = self._member
-        if member.dialect is GENERIC and self._has_metrics is None:
+        if self.engine.dialect is GENERIC and self._has_metrics is None:
             await self._scrape()
-        await member.identify()
-
-    def _end_stalled_flights(self, now: float) -> None:
-        """An unstreamed call is silent until it ends, so it is judged by its replica's progress."""
-        member, health, timeouts = self._member, self._replica.health, self.timeouts
-        (load, moved), flights = self._progress, member.deadlines
-        if load.generated is None and load.steps is None:
-            # It has no counter to watch, so any answer will do. An unknown engine may answer
-            # nothing while it computes, and is spared if its calls have nowhere else to go.
-            others = any(replica is not self._replica for replica in member.pool.router.up())
-            spared = member.dialect is GENERIC and not others
-            moved = now if spared else max(health.answered_at, member.scraped_at)
-        oldest = min((flight.sent for flight in flights), default=now)
-        member.hung = now - max(moved, health.alive_at, oldest) > timeouts.stall
-        if member.hung:
-            log.warning("%s has made no progress for %g s", self._replica.url, timeouts.stall)
-            health.eject(now)
-        for flight, deadline in flights.items():
-            silent = now - max(flight.sent, flight.last_token)
-            idle = flight.ticket.demand.streamed and silent > timeouts.idle
-            if (member.hung or idle) and not deadline.expired():
-                deadline.reschedule(0)
+        await self._member.identify()

@@ -9,19 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from gateway.wire import sse
+from gateway.wire.edits import CONTROLS, fields_of, with_fields
 from gateway.wire.endpoints import Api
-from gateway.wire.request import with_fields
+from gateway.wire.request import items
 from gateway.wire.untrusted import Unreadable, decode, loads
 
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+MAX_SETTING = 2**16  # bytes of a field, the prompt aside, that is decoded
+_PROMPTS = ("messages", "prompt")
 
 # Fields that a continued request honours as the first one did, whatever their value.
 _HARMLESS = frozenset(
     """model messages prompt stream stream_options max_tokens max_completion_tokens temperature
     top_p top_k min_p stop stop_token_ids ignore_eos logit_bias user metadata store service_tier
-    prompt_cache_key safety_identifier cache_salt cache_prompt priority chat_template_kwargs
+    prompt_cache_key safety_identifier cache_salt cache_prompt chat_template_kwargs
     skip_special_tokens parallel_tool_calls continue_final_message""".split()  # noqa: SIM905
 )
 # Any other field must be unset or neutral. That rules out tools, structured output, `n`, logprobs,
@@ -47,8 +50,8 @@ class Manner:
     """Its limit for a text completion that names none. 16 is the API's."""
     counts_by_timings: bool = False
     """It counts tokens mid-stream in llama.cpp's `timings`, not in `usage`."""
-    may_trim: bool = False
-    """The text goes through the model's chat template, which may drop whitespace at its end."""
+    templated: bool = False
+    """The text goes through the model's chat template, which may trim it or close the message."""
 
 
 def as_last_message(messages: list[Any], text: str) -> dict[str, object]:
@@ -60,21 +63,47 @@ def as_last_message(messages: list[Any], text: str) -> dict[str, object]:
     }
 
 
+class _Message(msgspec.Struct):
+    role: str = ""
+
+
+_decode_chunk = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_message = msgspec.json.Decoder(_Message).decode
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    """A request's fields. Its prompt, and whatever else is large, stays as it was written."""
+    return {
+        name: raw if name in _PROMPTS or len(raw) > MAX_SETTING else loads(bytes(raw))
+        for name, raw in fields_of(body).items()
+    }
+
+
+def template_settings(body: bytes) -> dict[str, Any]:
+    """The fields that decide how a chat is rendered."""
+    return {k: v for k, v in fields_of(body).items() if k in ("model", "chat_template_kwargs")}
+
+
 def can_continue(api: Api, body: bytes) -> bool:
     try:
-        request = loads(body)
-    except Unreadable:  # in a part that was skipped at the door
+        return _can_continue(api, _parse(body))
+    except Unreadable:
         return False
+
+
+def _can_continue(api: Api, request: dict[str, Any]) -> bool:
     for name, value in request.items():
         unset = value is None or value is False or value == []
-        if not (name in _HARMLESS or unset or (name in _NEUTRAL and value == _NEUTRAL[name])):
+        harmless = name in _HARMLESS or name in CONTROLS  # which no replica is sent
+        if not (harmless or unset or (name in _NEUTRAL and value == _NEUTRAL[name])):
             return False
+    if isinstance(request.get("stop"), Raw):
+        return False
     if api is Api.COMPLETIONS:
-        return isinstance(request.get("prompt"), str)
-    messages = request.get("messages")
-    last = messages[-1] if isinstance(messages, list) and messages else None
+        return bytes(request.get("prompt", b"")).startswith(b'"')
+    messages = items(request.get("messages", Raw()))
     # Engines disagree on whether a closing assistant message is continued or answered.
-    return isinstance(last, dict) and last.get("role") != "assistant"
+    return bool(messages and decode(bytes(messages[-1]), _decode_message).role != "assistant")
 
 
 class Continuation:
@@ -90,7 +119,7 @@ class Continuation:
     ) -> None:
         """The client has `text`, of so many `tokens`, and then `trimmed`: whitespace which the
         engine cannot be given, and will probably say again."""
-        request = loads(body)
+        request = _parse(body)
         first = loads(first_chunk)
         stop = request.get("stop") or []
         self._api = api
@@ -109,6 +138,10 @@ class Continuation:
             if (text + trimmed).endswith(word[:cut])
         ]
         """What would complete a stop string that the text so far has begun."""
+        self._counts_each_event = bool(
+            self._options.get("include_usage") and (self._straddling or self._spent())
+        )
+        """The stream may have to end at the seam, before the engine gives its usage."""
         self._held: list[bytes] = []
         self._held_text = ""
         self.stopped = False
@@ -117,12 +150,14 @@ class Continuation:
     def request(self) -> bytes:
         request, changes = self._request, dict[str, object]()
         if self._api is Api.COMPLETIONS:
-            changes["prompt"] = request["prompt"] + self._text
+            changes["prompt"] = Raw(
+                bytes(request["prompt"])[:-1] + msgspec.json.encode(self._text)[1:]
+            )
         else:
-            changes |= as_last_message(request["messages"], self._text)
+            changes |= as_last_message(items(request["messages"]) or [], self._text)
         for name, left in self._tokens_left().items():
             changes[name] = max(left, 1)
-        if self._options.get("include_usage") and self._may_stop_at_seam():
+        if self._counts_each_event:
             if self._manner.counts_by_timings:
                 changes["timings_per_token"] = True
             else:
@@ -142,17 +177,14 @@ class Continuation:
     def _spent(self) -> bool:
         return any(left <= 0 for left in self._tokens_left().values())
 
-    def _may_stop_at_seam(self) -> bool:
-        return bool(self._straddling) or self._spent()
-
     def _rewrite(self, event: bytes) -> list[bytes]:
         if (data := sse.data_of(event)) == b"[DONE]":
             return [*self._held, event]
         try:
-            chunk = decode(data, _decode_object) | self._identity
+            chunk = decode(data, _decode_chunk) | self._identity
         except Unreadable:
             return [event]
-        if chunk.get("error"):
+        if chunk.get("error") or chunk.get("object") == "error":
             return [event]
         if usage := chunk.get("usage") or _usage_in(chunk.get("timings")):
             usage["prompt_tokens"] -= self._tokens
@@ -164,9 +196,7 @@ class Continuation:
         choice = chunk["choices"][0]
         delta = choice.get("delta") or {}
         delta.pop("role", None)
-        if usage and not (
-            self._options.get("continuous_usage_stats") or choice.get("finish_reason")
-        ):
+        if self._counts_each_event and not self._options.get("continuous_usage_stats"):
             chunk.pop("usage", None)
         if self._trimmed and delta.get("content"):
             delta["content"] = self._unsaid(delta["content"])

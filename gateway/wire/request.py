@@ -1,4 +1,4 @@
-"""The little that the gateway needs to know of a request body. The body itself is never rebuilt."""
+"""The little that the gateway needs to know of a request body."""
 
 import re
 from bisect import bisect_right
@@ -11,20 +11,22 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from gateway.policy.estimates import Demand
 from gateway.policy.prefixes import CUTS
 from gateway.policy.reasons import Reason, Refused
+from gateway.wire import forms
+from gateway.wire.edits import Editable, Edits, asking_for_usage, without_controls
 from gateway.wire.endpoints import Api
 from gateway.wire.untrusted import Unreadable, decode
 
 MAX_CHOICES = 4096  # only a bound on the estimate: the engine has its own limit
-MAX_COMMAS = 2**18  # in a batch that is worth counting: each prompt takes memory to decode
+MAX_COMMAS = 2**18  # in an array that is worth splitting: each item takes memory to decode
+SAMPLE = 2048  # bytes
 _ABSENT = Raw()
 _Scalar = str | int | float | bool | None
-_MEDIA = re.compile(rb'(?:data"\s*:\s*"|;base64,)(?=[\w+/\\]{256})')
-_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r\n]{1,256}\r\n){0,4}\r\n([^\r\n]{1,256})\r\n')
-_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
-_BATCH = re.compile(rb'\[\s*["\[]')  # of prompts, each of which gets its own choices
+_MEDIA = re.compile(rb'(?:data"\s*:\s*"|;base64,)[\w+/\\]{32}')
+_TOKEN_IDS = re.compile(rb"[\[\s]{1,4096}+\d")
+_BATCH = re.compile(rb'\[\s{0,4096}+["\[]')  # of prompts, each of which gets its own choices
 
 
-class _Fields(msgspec.Struct, gc=False):
+class _Fields(Editable, gc=False):
     """Values are left for the engine to check, and all that can be large is skipped."""
 
     model: _Scalar = None
@@ -46,7 +48,7 @@ class _Fields(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Fields).decode
-_decode_batch = msgspec.json.Decoder(list[Raw]).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 
 @dataclass(slots=True)
@@ -55,18 +57,23 @@ class Summary:
     model: str | None = None
     previous_response: str | None = None
     stores_response: bool = False
+    removals: Edits | None = None
+    """What takes the engine controls out of the body."""
+    usage_options: Raw | None = None
+    """`stream_options` that ask for usage, if it is a stream that does not."""
 
 
 def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> Summary:
     if api is Api.OPAQUE and not (body and "json" in content_type):
-        match = _FORM_MODEL.search(body)
-        model = match[1].decode(errors="replace") if match else None
+        model = forms.field(body, content_type, "model")
         return Summary(Demand(media=bool(body), ceiling=0), model)
     try:
         fields = decode(body, _decode)
+        summary = Summary(_demand(api, fields, body, session), removals=without_controls(fields))
+        if fields.stream in (True, "true") and api in (Api.CHAT, Api.COMPLETIONS):
+            summary.usage_options = asking_for_usage(fields)
     except Unreadable as error:
         raise Refused.because(Reason.INVALID_REQUEST, f"the JSON body: {error}") from None
-    summary = Summary(_demand(api, fields, body, session))
     if isinstance(fields.model, str):
         summary.model = fields.model
     if api is Api.RESPONSES:
@@ -78,19 +85,22 @@ def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> 
     return summary
 
 
-def with_fields(body: bytes, **changes: object) -> bytes:
-    """A body with some top-level fields replaced, and all the others as they were written."""
-    return msgspec.json.encode(msgspec.json.decode(body, type=dict[str, Raw]) | changes)
+def items(array: Raw) -> list[Raw] | None:
+    """None if there may be too many to decode."""
+    text = bytes(array)
+    return decode(text, _decode_items) if text.count(b",") < MAX_COMMAS else None
 
 
 def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Demand:
     parts = (fields.tools, fields.system, fields.instructions, fields.messages, fields.prompt)
     text = b"".join((*parts, fields.input)) or body  # in the order in which templates render them
-    demand = Demand(len(text), streamed=bool(fields.stream))
+    demand = Demand(len(text), streamed=bool(fields.stream), tools=len(fields.tools) > 4)
     if _TOKEN_IDS.match(text):
         demand.chars, demand.token_ids = 0, text.count(b",") + 1
     elif len(text) > CUTS[0]:
         _price_media(demand, text)
+    if demand.chars and b"\\" in text:
+        demand.escapes = _escapes(text) * demand.chars // len(text)
     if api in (Api.POOLING, Api.OPAQUE):
         demand.ceiling = 0
         return demand
@@ -100,9 +110,8 @@ def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Dema
     if isinstance(fields.n, int) and fields.n > 1:
         demand.choices = min(fields.n, MAX_CHOICES)
     if api is Api.COMPLETIONS and _BATCH.match(fields.prompt):
-        prompts = (
-            len(_decode_batch(fields.prompt)) if text.count(b",") < MAX_COMMAS else MAX_CHOICES
-        )
+        batch = items(fields.prompt)
+        prompts = MAX_CHOICES if batch is None else len(batch)
         demand.choices = min(demand.choices * prompts, MAX_CHOICES)
     if demand.chars >= CUTS[0]:
         demand.prefix = _prefix(text)
@@ -111,17 +120,28 @@ def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Dema
     return demand
 
 
+def _escapes(text: bytes) -> int:
+    """How many characters are written as `\\uXXXX`, going by up to eight samples."""
+    step = max(len(text) // 8, SAMPLE)
+    found = sum(text.count(b"\\u", at, at + SAMPLE) for at in range(0, len(text), step))
+    return found * step // SAMPLE
+
+
 def _price_media(demand: Demand, text: bytes) -> None:
-    """Count inline images and audio by the piece, not by the length of their encoding."""
-    if all(text.find(b" ", at, at + 256) >= 0 for at in range(0, len(text) - 256, 2048)):
-        return  # an encoding that is long enough to matter shows as a stretch with no spaces
-    if b"base64" not in text and b"input_audio" not in text:
-        return
-    at = 0
-    while match := _MEDIA.search(text, at):
-        at = text.index(b'"', match.end())
-        demand.chars -= at - match.end()
-        demand.media += 1
+    """Count inline images and audio by the piece, not by the length of their encoding.
+
+    The text is sampled: an encoding that is long enough to matter shows as a run with no spaces.
+    """
+    done = 0
+    for at in range(0, len(text) - 256, 2048):
+        if at < done or text.find(b" ", at, at + 256) >= 0 or text.find(b'"', at, at + 256) >= 0:
+            continue
+        start, done = text.rfind(b'"', done, at) + 1, text.find(b'"', at)
+        if done < 0:
+            return
+        if _MEDIA.search(text, max(start - 32, 0), start + 128) and text.find(b" ", at, done) < 0:
+            demand.chars -= done - start
+            demand.media += 1
 
 
 def _prefix(text: bytes) -> tuple[int, ...]:

@@ -4,8 +4,9 @@ import re
 
 import msgspec
 
+MAX_LINES = 2**14  # of one event. Engines write one or two
 _CR = ord("\r")
-_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
+_BLANK_LINE = re.compile(rb"(?:\n\r?\n|\r\r)[\r\n]*+")  # with any that follow it
 
 
 class Splitter:
@@ -29,7 +30,7 @@ class Splitter:
 
     def finish(self) -> list[bytes]:
         """What is left at the end, if it is harmless. Half an event is dropped, as clients do."""
-        rest = bytes(self.rest)
+        rest = bytes(self.rest) if len(self.rest) < MAX_LINES else b""
         return [rest] if rest and (rest.isspace() or data_of(rest) == b"[DONE]") else []
 
 
@@ -37,6 +38,10 @@ def data_of(event: bytes) -> bytes:
     """An event's data. A comment has none."""
     if event.startswith(b"data:") and _is_one_line(event):
         return event[5:].strip()
+    if len(event) > MAX_LINES:
+        event = event.strip()
+        if event.count(b"\n") + event.count(b"\r") > MAX_LINES:
+            return event  # no JSON, so it is passed on unread
     return b"\n".join([line[5:] for line in event.splitlines() if line[:5] == b"data:"]).strip()
 
 

@@ -189,7 +189,7 @@ class Gateway:
             "waiting": scheduler.waiting or sum(len(p.queue) for p in scheduler.pools.values()),
             "leases": {c.name: n for c, n in scheduler.ledger.held.items() if not c.lifetime},
             "flights": sum(len(gate.flights) + len(gate.backlog) for gate in gates),
-            "deadlines": sum(len(member.deadlines) for member in core.fleet.members.values()),
+            "deadlines": sum(len(m.engine.deadlines) for m in core.fleet.members.values()),
         }
         return {name: value for name, value in held.items() if value}
 

@@ -1,4 +1,7 @@
-"""Replies in the shape of each API, as vLLM writes them. Fields that nothing reads are left out."""
+"""Replies in the shape of each API, as vLLM writes them.
+
+Fields that nothing reads are left out. tests/engines/test_stand_ins.py holds the rest to real vLLM.
+"""
 
 import itertools
 import json
@@ -105,10 +108,10 @@ class Reply:
             return self._of_part("output_text.delta", delta=text)
         if self._api == "messages":
             return typed("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
-        return self._chunk(self._piece(text), position + 1)
-
-    def _piece(self, text):
-        return {"text": text} if self._api == "completions" else {"delta": {"content": text}}
+        # The token that reaches the limit carries the finish reason. A stop is a token of its own.
+        at_limit = self._finish == "length" and position == len(self.text) - 1
+        piece = {"text": text} if self._api == "completions" else {"delta": {"content": text}}
+        return self._chunk(piece, position + 1, "length" if at_limit else None)
 
     def ending(self):
         output = len(self.text)
@@ -126,7 +129,10 @@ class Reply:
                 typed("message_delta", delta=delta, usage=self._in_and_out(output)),
                 typed("message_stop"),
             ]
-        events = [event(self._completion([self._piece("")], self._finish))]
+        events = []
+        if self._finish == "stop":
+            nothing = {"text": ""} if self._api == "completions" else {"delta": {}}
+            events.append(self._chunk(nothing, output, "stop"))
         if self._asks("include_usage"):
             events.append(event(self._completion([], usage=self._usage(output))))
         return [*events, DONE]

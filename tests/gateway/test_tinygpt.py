@@ -96,7 +96,7 @@ async def high_is_served_while_a_flood_of_low_is_refused(gw, sdk, replicas):
 
 async def a_continued_stream_equals_an_uninterrupted_one(gw, sdk, replicas):
     def kill_its_replica():
-        (busy,) = [url for (_, url), member in gw.core.fleet.members.items() if member.deadlines]
+        (busy,) = [url for (_, url), member in gw.core.fleet.members.items() if member.flights]
         replicas[busy][0].kill()
 
     uninterrupted = await streamed(sdk, greedy(150))

@@ -40,7 +40,7 @@ async def test_chat_and_completions(gw, oa):
     chat = await oa.chat.completions.create(model="m", messages=HELLO)
     assert chat.choices[0].message.content == REPLY
     chunks = await oa.chat.completions.create(messages=HELLO, **counted)
-    assert "".join([c.choices[0].delta.content async for c in chunks if c.choices]) == REPLY
+    assert "".join([c.choices[0].delta.content or "" async for c in chunks if c.choices]) == REPLY
     assert (await oa.completions.create(model="m", prompt="hello")).choices[0].text == REPLY
     chunks = await oa.completions.create(prompt="hello", **counted)
     assert "".join([c.choices[0].text async for c in chunks if c.choices]) == REPLY

@@ -8,6 +8,7 @@ from gateway.upstream import fleet
 from replica import script
 from replica.sim import SimRunner
 from replica.timing import Timing
+from tests.gateway import shapes
 from tests.gateway.engine import TEXT, answers, streams
 from tests.gateway.harness import CHAT, chat, pool
 from tests.gateway.shapes import chunk
@@ -109,7 +110,6 @@ async def test_a_text_completion_is_continued_within_its_default_length(interrup
         ({"stop": ["cde"]}, "abc", "stop"),
         ({"stop": ["cdX"]}, TEXT[:8], "stop"),
         ({"stop": ["cdX"], "max_tokens": 4}, "abcd", "length"),
-        ({"max_tokens": 3}, "abc", "length"),
     ],
 )
 async def test_stops_and_limits_hold_across_the_seam(interrupted, fields, text, finish):
@@ -162,6 +162,35 @@ async def test_a_replica_that_has_just_changed_its_model_continues_nothing(gatew
     survivor.model = "upgraded"
     await doomed.kill()
     assert ((await attempt).reason, survivor.calls) == ("replica_failed", [])
+
+
+async def test_a_stream_that_breaks_at_its_limit_ends_there(interrupted, engines):
+    async def first(call):
+        for engine in engines:
+            engine.script = None
+        await call.send(*map(chunk, "abc"))
+        await call.released.wait()
+
+    for engine in engines:
+        engine.script = first
+    answer, _ = await interrupted(chat("hello", max_tokens=3, **COUNTED))
+    *_, last, counted = answer.events
+    assert (answer.text, last["choices"][0]["finish_reason"]) == ("abc", "length")
+    assert (counted["usage"]["prompt_tokens"], counted["usage"]["completion_tokens"]) == (5, 3)
+
+
+async def test_a_template_that_closes_the_message_continues_nothing(interrupted, monkeypatch):
+    tokenized = shapes.tokenized
+    monkeypatch.setattr(
+        shapes, "tokenized", lambda fields: tokenized(fields | {"continue_final_message": False})
+    )
+    answer, calls = await interrupted(chat())
+    assert (answer.text, answer.reason, calls) == ("abc", "replica_failed", [])
+
+
+async def test_a_prompt_is_continued_as_it_was_written(interrupted):
+    answer, (call,) = await interrupted(chat("NaN \ud83d", priority=-1))
+    assert (answer.text, call.prompt, "priority" in call.json) == (TEXT[:8], "NaN \ud83d", False)
 
 
 async def test_a_stream_survives_two_seams(gateway, engines):

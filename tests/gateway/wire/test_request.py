@@ -63,3 +63,9 @@ def test_a_body_of_a_million_tiny_parts_is_not_decoded_into_as_many_objects():
 def test_a_form_that_repeats_a_field_name_is_read_in_one_pass():
     form = b'name="model"\r\n' * 200_000  # a search that backtracked would take hours
     assert summarise(Api.OPAQUE, form, "multipart/form-data", None).model is None
+
+
+@pytest.mark.parametrize("repeats", [100, 100_000])
+def test_escaped_text_is_measured_as_its_utf8_is(repeats):
+    text = "привет " * repeats
+    assert demand(Api.COMPLETIONS, prompt=text).text == pytest.approx(len(text.encode()), rel=0.05)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.wire.endpoints import Api
-from gateway.wire.replies import Transcript
+from gateway.wire.replies import transcript_for
 from gateway.wire.sse import Splitter
 from tests.gateway.shapes import DONE, chunk
 
@@ -22,7 +22,7 @@ def events_of(words, newline):
 
 
 def read(stream, fractions):
-    splitter, transcript = Splitter(), Transcript(Api.CHAT, 1, keep_text=True)
+    splitter, transcript = Splitter(), transcript_for(Api.CHAT, 1, keep_text=True)
     places = [0, *sorted(round(fraction * len(stream)) for fraction in fractions), len(stream)]
     events = [e for a, b in itertools.pairwise(places) for e in splitter.feed(stream[a:b])]
     for event in events:
