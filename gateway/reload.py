@@ -98,12 +98,21 @@ class Reloader:
             with contextlib.suppress(OSError):  # its certificates: the next try reads them again
                 self._apply(policy)
 
-    def _stamp(self) -> tuple[int, ...] | None:
-        try:
-            stat = self._path.stat()
-        except OSError:
-            return None
-        return (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    def _stamp(self) -> list[tuple[int, ...] | None]:
+        """Of the policy, and of the certificates that it names, which are renewed on their own."""
+        policy, paths = self._core.policy, [self._path]
+        paths += (pool.ca for pool in policy.pools.values() if pool.ca)
+        for tls in filter(None, (policy.tls, policy.admin.tls)):
+            paths += (tls.cert, tls.key)
+        return [_stamp(path) for path in paths]
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def _fixed_at_start(policy: Policy) -> dict[str, object]:

@@ -6,7 +6,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from itertools import islice
-lazy from compression import zstd
+from compression import zstd
 
 from gateway.config.schema import Limits, Policy
 from gateway.http.message import Broken, Request

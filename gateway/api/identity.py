@@ -14,6 +14,7 @@ from gateway.policy.reasons import Reason, Refused
 from gateway.wire.headers import Fields
 
 MAX_KEY = 255
+MAX_PARTS = 10_000  # of a form whose retry is recognised, which bounds the work
 _SHAPE_OUTPUT = (
     *("accept", "anthropic-version", "anthropic-beta"),
     *("openai-beta", "openai-organization", "openai-project"),
@@ -37,7 +38,7 @@ def identify(request: Request, credential: str, body: bytes) -> Caller:
     headers = request.headers
     kind, _, boundary = headers.get("content-type", "").partition("boundary=")
     if kind.startswith("multipart/"):  # a form gets a new boundary with each attempt
-        body = body.replace(b"--" + _bytes(boundary.strip('"')), b"--")
+        body = body.replace(b"--" + _bytes(boundary.strip('"')), b"--", MAX_PARTS)
     shape = "\n".join([request.method, kind, *map(headers.get, _SHAPE_OUTPUT, repeat(""))])
     # The fast hash covers the bulk. A collision in it is between one caller's own requests.
     fingerprint = _digest(credential, request.target, shape, xxh3_128(body).hexdigest())

@@ -21,6 +21,7 @@ from gateway.wire.endpoints import ENDPOINTS, Api
 from gateway.wire.request import Summary, summarise
 
 LARGE = 2**20  # a larger body is looked at in a thread
+MAX_NAME = 1024  # characters of a model's name that are kept beside the body
 _STORED_RESPONSE = re.compile(r"/v1/responses/([\w-]{1,128})(/input_items)?", re.ASCII)
 
 
@@ -113,7 +114,9 @@ def priority_of(request: Request, account: Account) -> Priority:
 
 def _examine(request: Request, api: Api, credential: str, body: bytes) -> tuple[Summary, Caller]:
     kind, session = request.headers.get("content-type", ""), request.headers.get("x-session-id")
-    return summarise(api, body, kind, session), identify(request, credential, body)
+    summary = summarise(api, body, kind, session)
+    summary.model = summary.model and summary.model[:MAX_NAME]
+    return summary, identify(request, credential, body)
 
 
 def _route(method: str, path: str) -> tuple[Api, str | None]:

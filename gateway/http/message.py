@@ -2,12 +2,17 @@
 
 import asyncio
 import io
+from collections import deque
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from gateway.wire.headers import Fields, Headers
 
 READ_AHEAD = 2**17  # beyond this the socket is left unread, which holds the sender back
 SLICE = 2**14  # the most that a sink gets in one turn of the event loop, however small its events
+RESUMES = 8  # sockets with a bulk transfer that are read again in one turn of the event loop
+
+_paused = WeakKeyDictionary[asyncio.AbstractEventLoop, deque[asyncio.Transport]]()
 
 
 class Broken(Exception):
@@ -39,8 +44,8 @@ class Message:
         else:
             self._parts = []
         self._unread -= len(data)
-        if paused and self._unread <= READ_AHEAD and not self._transport.is_closing():
-            self._transport.resume_reading()
+        if paused and self._unread <= READ_AHEAD:
+            resume_in_turn(self._loop, self._transport)
         return data
 
     async def pour(self, sink: Callable[[bytes], bool]) -> None:
@@ -122,6 +127,22 @@ class Request(Message):
     query = ""
     version = ""
     keep_alive = False
+
+
+def resume_in_turn(loop: asyncio.AbstractEventLoop, transport: asyncio.Transport) -> None:
+    """Bulk transfers take turns, so that however many there are, small calls get in between."""
+    queue = _paused.setdefault(loop, deque())
+    if not queue:
+        loop.call_soon(_resume_some, loop, queue)
+    queue.append(transport)
+
+
+def _resume_some(loop: asyncio.AbstractEventLoop, queue: deque[asyncio.Transport]) -> None:
+    for _ in range(min(len(queue), RESUMES)):
+        if not (transport := queue.popleft()).is_closing():
+            transport.resume_reading()
+    if queue:
+        loop.call_soon(_resume_some, loop, queue)
 
 
 def head(first_line: str, headers: Headers) -> bytes:

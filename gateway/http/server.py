@@ -18,7 +18,7 @@ from httptools import HttpParserUpgrade, HttpRequestParser
 
 from gateway.http.connection import MAX_LINE, Connection
 from gateway.http.listener import Listener, Peer
-from gateway.http.message import Broken, Request, head
+from gateway.http.message import Broken, Request, head, resume_in_turn
 from gateway.http.writer import Writer
 from gateway.policy.descriptors import Connections
 
@@ -147,6 +147,9 @@ class _Connection(Connection):
         try:
             if self._parser is not None:
                 self._parser.feed_data(data)
+            elif not self._transport.is_closing():  # it is being discarded
+                self._transport.pause_reading()
+                resume_in_turn(self._loop, self._transport)
         except HttpParserUpgrade as upgrade:
             # Java's client offers HTTP/2 with each request, and the parser then skips the body.
             request = self._incoming

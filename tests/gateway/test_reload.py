@@ -1,6 +1,7 @@
 """Editing the policy of a running gateway."""
 
 import resource
+import ssl
 
 import pytest
 import trustme
@@ -108,6 +109,17 @@ async def test_an_edit_that_names_a_file_takes_effect_when_the_file_comes(gatewa
     await until(lambda: gw.metric("policy_stale"))
     trustme.CA().cert_pem.write_to_path(ca)
     await gw.shows(policy_error=None, mode="observe")
+
+
+async def test_a_renewed_certificate_is_served(gateway, engine, file):
+    old, new, pem = trustme.CA(), trustme.CA(), file.with_name("both.pem")
+    old.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    file.write_text(policy(engine, tls={"cert": str(pem), "key": str(pem)}))
+    gw = await gateway(path=file)
+    new.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    await until(lambda: gw.metric("reloads_total", result="ok"))
+    new.configure_trust(trusting := ssl.create_default_context())
+    assert (await gw.get("/health", ssl=trusting)).status == 200
 
 
 async def test_streams_places_quotas_and_keys_survive_a_replaced_pool(gateway, engines):
