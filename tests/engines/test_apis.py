@@ -2,14 +2,15 @@
 
 import collections
 import json
+import uuid
 
 import openai
 import pytest
 
 from tests.engines.observed import charged, logged
 from tests.engines.sdks import every_api, every_chat_api, streamed_or_not
-from tests.engines.vllm import KEY, say
-from tests.gateway.harness import chat
+from tests.engines.vllm import BLOCK_SIZE, KEY, say
+from tests.gateway.harness import CHAT, chat
 
 TEXT = "High tide at Århus: 潮 🌊"
 WEATHER = {"weather": {"type": "object", "properties": {"city": {"type": "string"}}}}
@@ -118,3 +119,26 @@ async def test_a_stored_response_is_its_tenants_alone(front, connect, vllm, stre
     with pytest.raises(openai.NotFoundError) as refused:
         await connect(gw, "other").openai.responses.retrieve(first.id)
     assert refused.value.code == "unknown_response"
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+async def test_a_stream_that_does_not_ask_for_usage_is_charged_exactly(front, vllm, path):
+    gw, _ = await front(vllm)
+    prompt = say(TEXT)
+    request = chat(prompt) if path == CHAT else {"model": "m", "prompt": prompt}
+    request["max_tokens"] = 100
+    answer = await gw.post(path, request | {"stream": True}, key="app")
+    assert all(event["choices"] and not event.get("usage") for event in answer.events)
+    usage = (await gw.post(vllm.url + path, request, key=KEY)).json["usage"]
+    assert charged(await logged(gw)) == (usage["prompt_tokens"], usage["completion_tokens"])
+
+
+@every_api
+@streamed_or_not
+async def test_a_prompt_is_charged_whole_as_it_is_cached_and_reused(front, vllm, api, stream):
+    gw, sdks = await front(vllm)
+    prompt = str(uuid.uuid4()) + " tide" * BLOCK_SIZE + say("One")
+    for count in (1, 2):
+        reply = await sdks.ask(api, prompt, stream=stream)
+        assert reply.usage[0] > BLOCK_SIZE
+        assert charged(await logged(gw, count)) == reply.usage

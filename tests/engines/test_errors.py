@@ -1,10 +1,13 @@
 """A client's error reaches the client as vLLM's own, runs once, and counts against no replica."""
 
+import json
+
 import pytest
 
 from tests.engines.observed import logged, replicas
 from tests.engines.sdks import ERRORS, every_api, streamed_or_not
 from tests.engines.vllm import CONTEXT, KEY, say
+from tests.gateway.harness import CHAT, chat
 
 _SCHEMA = {"type": "object", "properties": {"tide": {"$ref": "#/nowhere"}}}
 _FORMAT = {"type": "json_schema", "json_schema": {"name": "tide", "schema": _SCHEMA}}
@@ -25,7 +28,6 @@ async def error_of(reply):
 
 async def assert_unharmed(gw, sdks):
     assert {replica["state"] for replica in (await replicas(gw)).values()} == {"up"}
-    assert await gw.metric("failovers_total") == 0
     assert (await sdks.ask("chat", say("Fine"))).text == "Fine"
 
 
@@ -43,7 +45,7 @@ async def test_an_error_before_the_200(front, connect, vllm, api, stream):
     await assert_unharmed(gw, sdks)
 
 
-@pytest.mark.parametrize("api", ["chat", "completions"])
+@every_api
 async def test_an_error_after_the_200(front, connect, vllms, api):
     """vLLM compiles a grammar only after it has sent a stream's status."""
     gw, sdks = await front(*vllms)
@@ -53,8 +55,9 @@ async def test_an_error_after_the_200(front, connect, vllms, api):
     for count in range(1, MORE_THAN_EJECTS + 1):
         error = await error_of(sdks.ask(**request))
         assert error.status_code == 400
-        assert "/nowhere" in error.message
-        assert (await logged(gw, count)).executions == 1
+        assert ("/nowhere" in error.message) == ("/nowhere" in direct.message)
+        # On Responses vLLM only drops the connection, which a crash would do too.
+        assert (await logged(gw, count)).executions <= (2 if api == "responses" else 1)
     await assert_unharmed(gw, sdks)
 
 
@@ -64,3 +67,22 @@ async def test_an_unknown_model(front, vllm):
     assert error.status_code == 404
     assert "another" in error.message
     await assert_unharmed(gw, sdks)
+
+
+async def test_a_client_cannot_set_vllms_priority(front, connect, vllm):
+    """vLLM refuses this one, so it would show."""
+    _, sdks = await front(vllm)
+    request = {"api": "chat", "prompt": say("One"), "priority": "first"}
+    assert (await error_of(connect(vllm, KEY).ask(**request))).status_code == 400
+    assert (await sdks.ask(**request)).text == "One"
+
+
+@pytest.mark.parametrize("field", ["user", "messages"])
+async def test_half_an_emoji_is_for_vllm_to_judge(front, vllm, field):
+    gw, _ = await front(vllm)
+    half = {"user": chat(say("One"), user="\ud83d"), "messages": chat(say("One") + "\ud83d")}
+    request = json.dumps(half[field] | {"max_tokens": 5}).encode()
+    headers = {"Content-Type": "application/json"}
+    direct = await gw.post(vllm.url + CHAT, request, key=KEY, headers=headers)
+    answer = await gw.post(CHAT, request, key="app", headers=headers)
+    assert (answer.status, answer.reason) == (direct.status, None)

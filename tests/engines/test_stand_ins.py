@@ -23,8 +23,7 @@ COUNTED_MODES = MODES | {
     "running-usage": {"stream": True, "stream_options": USAGE | {"continuous_usage_stats": True}},
 }
 CASES = [
-    *itertools.product(["replica"], ["chat", "completions"], COUNTED_MODES),
-    *itertools.product(["scripted"], ["chat", "completions"], ["whole"]),
+    *itertools.product(["scripted", "replica"], ["chat", "completions"], COUNTED_MODES),
     *itertools.product(["scripted"], ["responses", "messages"], MODES),
 ]
 either_stand_in = pytest.mark.parametrize("stand_in", ["scripted", "replica"], indirect=True)

@@ -1,4 +1,4 @@
-"""One of two vLLMs is drained or killed while it streams."""
+"""One of two vLLMs is drained, aborts or is killed while it has calls."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from tests.engines.vllm import ENDLESS, say
 
 SCRIPT = say("The tide comes in, and<hold> then the tide goes out.")
 TEXT = "The tide comes in, and then the tide goes out."
+LONG = " on" * 100
 
 
 async def drain(gw, engine, action="drain"):
@@ -46,6 +47,25 @@ async def test_a_stored_response_is_followed_to_its_replica(front, vllms):
         assert reply.text == "Two"
 
 
+@pytest.mark.parametrize(("api", "stream"), [("chat", False), ("chat", True), ("messages", True)])
+async def test_a_reply_that_vllm_aborts_is_not_passed_off_as_whole(front, vllms, api, stream):
+    """Not so on Responses, where vLLM calls an aborted reply `completed`."""
+    survivor, aborting = vllms
+    gw, sdks = await front(*vllms)
+    await drain(gw, survivor)
+    await aborting.shows(running=0)
+    reply = sdks.ask(api, say(LONG), stream=stream)
+    await (reply.begun() if stream else aborting.shows(running=1))
+    await drain(gw, survivor, "undrain")
+    assert (await gw.post(f"{aborting.url}/abort_requests", {})).json["aborted"] == 1
+    if stream and api == "messages":
+        with pytest.raises(ERRORS):
+            await reply
+    else:
+        assert (await reply).text == LONG
+        assert (await logged(gw)).executions == 2
+
+
 async def test_a_kill_under_streams(front, vllms):
     """Plain chat finishes on the other replica. What cannot be continued is an error."""
     survivor, doomed = vllms
@@ -60,13 +80,13 @@ async def test_a_kill_under_streams(front, vllms):
         "messages": await sdks.ask("messages", say(ENDLESS), stream=True).begun(),
     }
     with doomed.holding():
-        unstreamed = sdks.ask("messages", say(" on" * 100))
+        unstreamed = sdks.ask("messages", say(LONG))
         await doomed.shows(running=6)
         plain = await sdks.ask("chat", SCRIPT, stream=True).begun()
         await drain(gw, survivor, "undrain")
         doomed.kill()
     assert await plain == whole
-    assert (await unstreamed).text == " on" * 100
+    assert (await unstreamed).text == LONG
     for shape, reply in others.items():
         with pytest.raises(ERRORS, match="replica"):
             await reply
