@@ -1,4 +1,4 @@
-"""One of two vLLMs is drained, aborts or is killed while it has calls."""
+"""One of two vLLMs is drained, aborts, is killed or is terminated while it has calls."""
 
 import pytest
 
@@ -93,3 +93,18 @@ async def test_a_kill_under_streams(front, vllms):
         assert reply.finish is None, shape
     assert await gw.metric("failovers_total", kind="continued") == 1
     await replica_shows(gw, doomed, state="down")
+
+
+async def test_sigterm_with_default_flags(front, vllms):
+    """vLLM closes its listener and leaves its streams silent, so nothing but a probe tells."""
+    survivor, stopping = vllms
+    gw, sdks = await front(*vllms, timeouts={"stall": "1h"})
+    await drain(gw, survivor)
+    reply = await sdks.ask("chat", say(LONG), stream=True).begun()
+    await drain(gw, survivor, "undrain")
+    stopping.child.process.terminate()
+    try:
+        assert (await reply).text == LONG
+    finally:
+        stopping.kill()
+    assert (await logged(gw)).replica == survivor.url
