@@ -7,6 +7,7 @@ not reach that group, so the lab decides the order in which things stop.
 
 import asyncio
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -27,17 +28,18 @@ HOST = "127.0.0.1"
 START_TIMEOUT = 600  # a replica may have a model to download
 _POLL = 0.05
 _WARDEN = """trap "" HUP; read -r _; [ -z "$1" ] || rm -rf -- "$1"; kill -s KILL 0"""
+# Below those that the kernel gives to other sockets, since a server may be slow to bind its own.
+_PORTS = range(10_000, 32_768)
 _handed_out: set[int] = set()
 
 
 def free_port() -> int:
     """A port that nothing listens on, and that this process has not handed out already."""
     while True:
-        with socket.create_server((HOST, 0)) as probe:
-            port: int = probe.getsockname()[1]
-        if port not in _handed_out:
-            _handed_out.add(port)
-            return port
+        if (port := secrets.choice(_PORTS)) not in _handed_out:
+            with suppress(OSError), socket.create_server((HOST, port)):
+                _handed_out.add(port)
+                return port
 
 
 def url_of(port: int) -> str:
