@@ -146,5 +146,7 @@ class Copier:
 
     async def _begin(self, reply: Reply) -> None:
         self.call.first_output = monotonic()
+        self.flight.backed_up = True  # it may wait for Redis
         await self.before_reply(self.call)
+        self.flight.backed_up = False
         self.call.output.begin(reply)

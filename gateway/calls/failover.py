@@ -65,14 +65,9 @@ class Failover:
 
     def give_up(self, call: Call, member: Member) -> None:
         """If no second opinion could be had, a replica is convicted unless it serves others."""
-        health, now, retries = (
-            member.replica.health,
-            monotonic(),
-            call.ticket.account.settings.retries,
-        )
-        comparable = (
-            retries.failovers and retries.budget and member.pool.router.has_untried(call.ticket)
-        )
+        health, now = member.replica.health, monotonic()
+        retries, router = call.ticket.account.settings.retries, member.pool.router
+        comparable = retries.failovers and retries.budget and router.has_untried(call.ticket)
         if call.suspected == (health,) and not comparable and now - health.alive_at > SERVING:
             health.convict(call.ticket, now, member.pool.settings.health.failures)
 

@@ -115,7 +115,7 @@ class Flight:
     last_token: float = 0.0
     tokens: int = 0
     backed_up: bool = False
-    """Its reply is left unread until its client catches up."""
+    """The gateway is leaving its reply unread, as it does for a slow client."""
     ends_by: float = math.inf
     """Its reply is whole, and the rest of the body is waited for until then."""
 

@@ -1,21 +1,23 @@
-"""Anthropic's Messages: whole once it has a stop reason. An aborted reply's is null."""
+"""Anthropic's Messages: whole once it has a stop reason. An aborted one's is null or absent."""
 
 from typing import Any
 
 import msgspec
-from msgspec import UNSET, Raw
+from msgspec import Raw
 
 from gateway.wire.errors import InBandError, aborted
 from gateway.wire.replies.transcript import ABSENT, Body, Transcript
 from gateway.wire.untrusted import decode
 from gateway.wire.usage import Reported
 
+_NO_STOP = (None, "abort")
 _NO_STOP_REASON = "it has no stop reason"
 
 
 class _Message(Body, gc=False):
+    type: Any = None
     content: Raw = ABSENT
-    stop_reason: Any = UNSET
+    stop_reason: Any = None
 
 
 class _Event(Body, gc=False):
@@ -36,7 +38,7 @@ class MessagesTranscript(Transcript):
     def _read_body(self, body: bytes) -> None:
         message = decode(body, _decode_message)
         message.check(body)
-        if message.stop_reason in (None, "abort"):
+        if (message.type == "message" or message.content) and message.stop_reason in _NO_STOP:
             raise aborted(_NO_STOP_REASON)
         if not (message.usage and message.usage.output_tokens is not None):
             self._count(message.content)
@@ -52,7 +54,7 @@ class MessagesTranscript(Transcript):
                 self._note(read.message.usage)
             case "message_delta":
                 self._note(read.usage)
-                self.whole |= (read.delta or {}).get("stop_reason") not in (None, "abort")
+                self.whole |= (read.delta or {}).get("stop_reason") not in _NO_STOP
             case "message_stop":
                 if not self.whole:
                     raise aborted(_NO_STOP_REASON)

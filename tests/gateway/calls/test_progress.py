@@ -7,9 +7,9 @@ import pytest
 from gateway.policy import progress
 from gateway.upstream import fleet, monitor
 from tests.gateway.api.test_relay import BULK, stalled_reader
-from tests.gateway.engine import TEXT
+from tests.gateway.engine import TEXT, streams
 from tests.gateway.harness import pool
-from tests.gateway.shapes import DONE, chunk
+from tests.gateway.shapes import DONE, chunk, typed
 from tests.gateway.waiting import until
 
 EAGER = {"interval": "10ms"}
@@ -110,6 +110,15 @@ async def test_a_finished_stream_ends_though_its_body_stays_open(gateway, engine
     answer = await gw.chat(stream=True)
     assert (answer.body, answer.broken) == (chunk("a") + ending, False)
     await until(lambda: engine.calls[0].cancelled)
+
+
+async def test_a_finished_stream_is_not_cut_while_its_id_is_stored(gateway, engine, monkeypatch):
+    created = typed("response.created", response={"id": "r"})
+    engine.script = streams(created + typed("response.completed", response={"id": "r"}))
+    gw = await gateway(engine)
+    monkeypatch.setattr(type(gw.core.state), "bind", lambda *_: asyncio.sleep(0.3))
+    answer = await gw.post("/v1/responses", {"input": "a", "stream": True})
+    assert (answer.status, answer.broken, len(engine.calls)) == (200, False, 1)
 
 
 @pytest.mark.parametrize("waiting", [False, True])

@@ -128,6 +128,20 @@ async def test_an_abandoned_stream_is_charged_for_its_output(gateway, engine):
     assert (await gw.chat()).reason == "tokens_per_minute"
 
 
+async def test_an_abandoned_unstreamed_call_is_charged_by_the_engines_pace(gateway, engine):
+    def working():
+        engine.generated += 50 * len(engine.running)
+        return engine.vllm_page()
+
+    engine.hold_at, engine.pages["/metrics"] = 0, working
+    gw = await gateway(engine, defaults={"coalesce": {"grace": 0}})
+    attempt = gw.chat()
+    await until(lambda: engine.generated >= 400)
+    await attempt.hang_up()
+    _, output, estimated = await logged(gw)
+    assert (output >= 100, estimated) == (True, True)
+
+
 async def test_a_replay_is_not_new_usage(gateway, engine):
     gw = await gateway(engine)
     for _ in range(2):

@@ -55,6 +55,7 @@ async def test_an_aborted_stream_is_an_error_and_is_not_replayed(gateway, engine
     ("path", "body"),
     [
         (MESSAGES, {"content": [{"type": "text", "text": "Half a"}], "stop_reason": None}),
+        (MESSAGES, {"type": "message", "content": [{"type": "text", "text": "Half a"}]}),
         (RESPONSES, {"output": [], "status": "cancelled"}),
         (RESPONSES, {"output": [], "status": "in_progress"}),
     ],

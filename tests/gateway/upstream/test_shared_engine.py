@@ -15,11 +15,10 @@ async def test_its_cap_holds_over_both_pools(gateway, engine):
     gw = await gateway(pools=both(engine, max_concurrency=2))
     attempts = [gw.chat(str(number), model=name) for number in range(3) for name in "ab"]
     await gw.shows(running=2, queued=4)
+    await engine.received(2)
     engine.release()
-    assert ({answer.status for answer in await asyncio.gather(*attempts)}, engine.peak) == (
-        {200},
-        2,
-    )
+    assert {answer.status for answer in await asyncio.gather(*attempts)} == {200}
+    assert engine.peak == 2
 
 
 async def test_priority_and_then_arrival_hold_between_the_pools(gateway, engine):
