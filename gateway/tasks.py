@@ -4,12 +4,15 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
+from weakref import WeakValueDictionary
 
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.1
 MAX_PAUSE = 5.0
 LARGE = 2**20  # bytes
+
+_turns = WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
 async def supervise(name: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -30,4 +33,8 @@ async def supervise(name: str, work: Callable[[], Awaitable[object]]) -> None:
 
 
 async def off_loop_if_large[T](data: bytes, work: Callable[[bytes], T]) -> T:
-    return await asyncio.to_thread(work, data) if len(data) > LARGE else work(data)
+    """One at a time: each further thread would keep the event loop from the GIL for longer."""
+    if len(data) <= LARGE:
+        return work(data)
+    async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        return await asyncio.to_thread(work, data)

@@ -5,8 +5,8 @@ import contextlib
 import io
 import zlib
 from collections.abc import Iterator
-from itertools import islice
 from compression import zstd
+from itertools import islice
 
 from gateway.config.schema import Limits, Policy
 from gateway.http.message import Broken, Request

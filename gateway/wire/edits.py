@@ -1,5 +1,6 @@
 """The only changes that a request body undergoes. Every other value stays as it was written."""
 
+import io
 from itertools import count
 from operator import attrgetter
 
@@ -9,6 +10,7 @@ from msgspec import Raw
 from gateway.wire.untrusted import Misshapen, decode
 
 MAX_FIELDS = 1024  # of an object that has to be rebuilt. The APIs have about a hundred
+COPY_STEP = 2**20
 REMOVED = Raw()
 
 type Edits = dict[str, object]
@@ -77,9 +79,21 @@ def with_fields(body: bytes, **edits: object) -> bytes:
     new = all(value is not REMOVED and f'"{k}"'.encode() not in body for k, value in edits.items())
     if new and b'"' in body:
         added = msgspec.json.encode(edits)
-        return b"".join((memoryview(body)[: body.rindex(b"}")], b",", added[1:]))
+        return join(memoryview(body)[: body.rindex(b"}")], b",", added[1:])
     fields = fields_of(body) | edits
     return msgspec.json.encode({k: value for k, value in fields.items() if value is not REMOVED})
+
+
+def join(*parts: bytes | memoryview | Raw) -> bytes:
+    """A large copy is made in steps, between which another thread can run."""
+    if sum(map(len, parts)) <= COPY_STEP:
+        return b"".join(parts)
+    whole = io.BytesIO()
+    for part in parts:
+        view = memoryview(part)
+        for start in range(0, len(view), COPY_STEP):
+            whole.write(view[start : start + COPY_STEP])
+    return whole.getvalue()
 
 
 def fields_of(body: bytes) -> dict[str, Raw]:

@@ -12,7 +12,7 @@ from gateway.policy.estimates import Demand
 from gateway.policy.prefixes import CUTS
 from gateway.policy.reasons import Reason, Refused
 from gateway.wire import forms
-from gateway.wire.edits import Editable, Edits, asking_for_usage, without_controls
+from gateway.wire.edits import Editable, Edits, asking_for_usage, join, without_controls
 from gateway.wire.endpoints import Api
 from gateway.wire.untrusted import Unreadable, decode
 
@@ -87,13 +87,13 @@ def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> 
 
 def items(array: Raw) -> list[Raw] | None:
     """None if there may be too many to decode."""
-    text = bytes(array)
+    text = join(array)
     return decode(text, _decode_items) if text.count(b",") < MAX_COMMAS else None
 
 
 def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Demand:
     parts = (fields.tools, fields.system, fields.instructions, fields.messages, fields.prompt)
-    text = b"".join((*parts, fields.input)) or body  # in the order in which templates render them
+    text = join(*parts, fields.input) or body  # in the order in which templates render them
     demand = Demand(len(text), streamed=bool(fields.stream), tools=len(fields.tools) > 4)
     if _TOKEN_IDS.match(text):
         demand.chars, demand.token_ids = 0, text.count(b",") + 1

@@ -65,3 +65,9 @@ async def test_a_form_names_its_model_in_any_legal_way(gateway, engines, headers
     kind = {"Content-Type": 'multipart/form-data; charset=utf-8; boundary="a b"'}
     gw.post("/v1/audio/transcriptions", form, headers=kind)
     assert (await engines[1].received(1)).body == form
+
+
+async def test_a_large_body_is_edited_like_a_small_one(gateway, engine):
+    body = chat("0123456789" * 300_000, stream=True)
+    assert (await (await gateway(engine)).post(CHAT, body)).status == 200
+    assert engine.calls[0].json == body | {"stream_options": {"include_usage": True}}
