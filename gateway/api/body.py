@@ -15,6 +15,7 @@ from gateway.policy.budget import Hold
 from gateway.policy.reasons import Reason, Refused
 
 STEP = 2**18  # bytes that are inflated in one turn of the event loop
+SMALL = 2**15  # a body that inflates to less does not wait for its turn
 ZSTD_WINDOW_LOG = 23  # 8 MiB, the most that HTTP's zstd coding may ask for (RFC 9659)
 
 
@@ -51,24 +52,27 @@ async def receive(request: Request, writer: Writer, policy: Policy, *holds: Hold
 
 
 def inflate_small(body: bytes, encoding: str) -> bytes | None:
-    """None unless it takes a single step."""
-    if len(body) <= STEP and len(piece := b"".join(islice(_pieces(body, encoding), 2))) < STEP:
-        return piece
-    return None
+    """None unless it is `SMALL`."""
+    if len(body) > SMALL:
+        return None
+    pieces = _pieces(body, encoding, SMALL)
+    first = next(pieces, b"")
+    return first + b"".join(pieces) if len(first) < SMALL else None
 
 
 async def inflate(body: bytes, encoding: str, limits: Limits, hold: Hold) -> bytes:
+    window = 2**ZSTD_WINDOW_LOG if encoding == "zstd" else 0
     with io.BytesIO() as inflated:
-        for piece in _pieces(body, encoding):
+        for piece in _pieces(body, encoding, STEP):
             inflated.write(piece)
             check_size(inflated.tell(), limits)
-            hold.require(len(body) + 2**ZSTD_WINDOW_LOG * (encoding == "zstd") + inflated.tell())
+            hold.require(len(body) + window + inflated.tell())
             await asyncio.sleep(0)
         return inflated.getvalue()
 
 
-def _pieces(body: bytes, encoding: str) -> Iterator[bytes]:
-    """Each takes at most `STEP` bytes of input, and has at most as many."""
+def _pieces(body: bytes, encoding: str, step: int) -> Iterator[bytes]:
+    """Each takes at most `step` bytes of input, and has at most as many."""
     inflater = (
         zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_LOG})
         if encoding == "zstd"
@@ -80,9 +84,9 @@ def _pieces(body: bytes, encoding: str) -> Iterator[bytes]:
             if more:
                 data = getattr(inflater, "unconsumed_tail", b"")  # zstd keeps its own
             else:
-                data, read = body[read : read + STEP], read + STEP
-            piece = inflater.decompress(data, STEP)
-            more = len(piece) == STEP
+                data, read = body[read : read + step], read + step
+            piece = inflater.decompress(data, step)
+            more = len(piece) == step
             yield piece
     if not inflater.eof or inflater.unused_data or read < len(body):
         problem = "Content-Encoding: one gzip, deflate or zstd stream"

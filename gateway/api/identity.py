@@ -37,11 +37,11 @@ def authenticate(headers: Fields, policy: Policy) -> tuple[str, str]:
 def identify(request: Request, credential: str, body: bytes) -> Caller:
     headers = request.headers
     kind, _, boundary = headers.get("content-type", "").partition("boundary=")
-    if kind.startswith("multipart/"):  # a form gets a new boundary with each attempt
-        body = body.replace(b"--" + _bytes(boundary.strip('"')), b"--", MAX_PARTS)
+    # A form gets a new boundary with each attempt.
+    content = _hash_form(body, boundary) if kind.startswith("multipart/") else xxh3_128(body)
     shape = "\n".join([request.method, kind, *map(headers.get, _SHAPE_OUTPUT, repeat(""))])
     # The fast hash covers the bulk. A collision in it is between one caller's own requests.
-    fingerprint = _digest(credential, request.target, shape, xxh3_128(body).hexdigest())
+    fingerprint = _digest(credential, request.target, shape, content.hexdigest())
     key = headers.get("idempotency-key")
     if key is not None:
         if len(key) > 1 and key[0] == key[-1] == '"':
@@ -56,6 +56,19 @@ def identify(request: Request, credential: str, body: bytes) -> Caller:
         return Caller(fingerprint, key, retries, timeout, timeout)
     timeout = _seconds(headers.get("x-stainless-timeout"))  # Node rounds it down to whole seconds
     return Caller(fingerprint, key, retries, timeout, timeout and timeout + 1)
+
+
+def _hash_form(body: bytes, boundary: str) -> xxh3_128:
+    """Without its boundaries, and without a copy."""
+    digest, view, start = xxh3_128(), memoryview(body), 0
+    delimiter = b"--" + _bytes(boundary.strip('"'))
+    for _ in range(MAX_PARTS):
+        if (at := body.find(delimiter, start)) < 0:
+            break
+        digest.update(view[start : at + 2])
+        start = at + len(delimiter)
+    digest.update(view[start:])
+    return digest
 
 
 def _seconds(text: str | None) -> float | None:

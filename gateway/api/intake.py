@@ -2,8 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from weakref import WeakValueDictionary
 
 from gateway.api.body import check_size, inflate, inflate_small, receive
@@ -16,11 +15,11 @@ from gateway.http.writer import Writer
 from gateway.policy.account import PRIORITIES, Account, Priority
 from gateway.policy.budget import Hold, Owner
 from gateway.policy.reasons import Reason, Refused
+from gateway.tasks import LARGE, off_loop_if_large
 from gateway.wire import headers
 from gateway.wire.endpoints import ENDPOINTS, Api
 from gateway.wire.request import Summary, summarise
 
-LARGE = 2**20  # a larger body is looked at in a thread
 MAX_NAME = 1024  # characters of a model's name that are kept beside the body
 _STORED_RESPONSE = re.compile(r"/v1/responses/([\w-]{1,128})(/input_items)?", re.ASCII)
 
@@ -28,10 +27,8 @@ _STORED_RESPONSE = re.compile(r"/v1/responses/([\w-]{1,128})(/input_items)?", re
 class Intake:
     def __init__(self, core: Core) -> None:
         self._core = core
-        # One large body at a time for each tenant and class, and one thread for all: that keeps a
-        # flood from delaying others' bodies, and from crowding the event loop out of the GIL.
+        # One large body at a time for each tenant and class, so that a flood delays only its own.
         self._turns = WeakValueDictionary[Owner, asyncio.Lock]()
-        self._thread = ThreadPoolExecutor(1)
 
     async def read(
         self, request: Request, writer: Writer, account: Account, credential: str, hold: Hold
@@ -50,7 +47,9 @@ class Intake:
         if len(body) <= LARGE:
             summary, caller = _examine(request, api, credential, body)
         else:
-            summary, caller = await self._in_thread(hold, _examine, request, api, credential, body)
+            async with self._turn(hold):
+                examine = partial(_examine, request, api, credential)
+                summary, caller = await off_loop_if_large(body, examine)
         principal = account.name if policy.tenants else credential
         pool, pinned = summary.model, None
         if (response := stored or summary.previous_response) is not None:
@@ -97,12 +96,11 @@ class Intake:
         if (inflated := inflate_small(body, encoding)) is not None:
             return inflated
         hold.require(len(body))
-        async with self._turns.setdefault(hold.owner, asyncio.Lock()):
+        async with self._turn(hold):
             return await inflate(body, encoding, self._core.policy.limits, hold)
 
-    async def _in_thread[*A, T](self, hold: Hold, work: Callable[[*A], T], *arguments: *A) -> T:
-        async with self._turns.setdefault(hold.owner, asyncio.Lock()):
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+    def _turn(self, hold: Hold) -> asyncio.Lock:
+        return self._turns.setdefault(hold.owner, asyncio.Lock())
 
 
 def priority_of(request: Request, account: Account) -> Priority:

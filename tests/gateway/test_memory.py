@@ -9,8 +9,9 @@ import zlib
 from compression import zstd
 
 import pytest
+from aiohttp import web
 
-from gateway.api.body import STEP
+from gateway.api.body import SMALL, STEP
 from gateway.config.schema import Policy
 from tests.gateway.engine import answers, streams
 from tests.gateway.fleet.support import refusals
@@ -39,7 +40,7 @@ def post(gw, body, key, coding="identity"):
 
 
 @pytest.mark.parametrize("coding", CODINGS)
-@pytest.mark.parametrize("size", [0, STEP - len(padded(0)), 3 * STEP + 1])
+@pytest.mark.parametrize("size", [0, SMALL - len(padded(0)), STEP - len(padded(0)), 3 * STEP + 1])
 async def test_an_encoded_body_arrives_as_it_was(gateway, engine, coding, size):
     gw = await gateway(engine)
     noise = json.dumps(chat(random.Random(0).randbytes(size).hex())).encode()
@@ -131,3 +132,24 @@ async def test_kept_answers_make_room_for_their_tenants_calls(gateway, engine):
 def test_the_default_follows_the_cap_and_the_other_limits(sections, cap, mebibytes):
     policy = Policy.model_validate({"pools": {"m": {"replicas": ["engine"]}}} | sections)
     assert policy.memory_limit(cap * MiB) == mebibytes * MiB
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_counts_while_it_arrives_and_blames_no_replica(gateway, engine, stream):
+    async def endless(call):
+        await (call.send(b"data: " + b"a" * 2 * MiB) if stream else start_body(call))
+        await call.released.wait()
+
+    async def start_body(call):
+        call.response = web.StreamResponse(
+            headers={"Content-Type": "application/json", "Content-Length": str(3 * MiB)}
+        )
+        await call.response.prepare(call.request)
+        await call.response.write(b" " * 2 * MiB)
+
+    engine.script = endless
+    gw = await gateway(engine, limits={"memory": "1MiB"})
+    for _ in range(4):
+        assert (await gw.chat(stream=stream)).reason == "memory_full"
+    assert await gw.metric("replica_info", state="up") == 1
+    assert len(engine.calls) == 4
