@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines.observed import logged, replica_shows
-from tests.engines.sdks import ERRORS
+from tests.engines.sdks import ERRORS, streamed_or_not
 from tests.engines.vllm import ENDLESS, say
 
 SCRIPT = say("The tide comes in, and<hold> then the tide goes out.")
@@ -47,7 +47,8 @@ async def test_a_stored_response_is_followed_to_its_replica(front, vllms):
         assert reply.text == "Two"
 
 
-@pytest.mark.parametrize(("api", "stream"), [("chat", False), ("chat", True), ("messages", True)])
+@streamed_or_not
+@pytest.mark.parametrize("api", ["chat", "messages"])
 async def test_a_reply_that_vllm_aborts_is_not_passed_off_as_whole(front, vllms, api, stream):
     """Not so on Responses, where vLLM calls an aborted reply `completed`."""
     survivor, aborting = vllms
