@@ -39,7 +39,8 @@ def _chunk(delta: dict[str, str]) -> bytes:
 def _reply(path: str, prompt: int) -> dict[str, object]:
     usage = {"prompt_tokens": prompt, "completion_tokens": 16, "total_tokens": prompt + 16}
     if path in ("/v1/messages", "/v1/responses"):
-        return {"status": "completed", "usage": {"input_tokens": prompt, "output_tokens": 16}}
+        ending = {"status": "completed", "stop_reason": "end_turn"}
+        return {**ending, "usage": {"input_tokens": prompt, "output_tokens": 16}}
     message = {"role": "assistant", "content": _TEXT}
     choice = {"index": 0, "message": message, "finish_reason": "stop"}
     return {"object": "chat.completion", "choices": [choice], "usage": usage}

@@ -53,7 +53,7 @@ async def test_loads_count_what_the_gateway_counts_and_check_statuses(tmp_path):
         json.loads(line) for line in front.child.log.read_text().splitlines() if line[0] == "{"
     ]
     tokens = Counter(line["output_tokens"] for line in lines if line["outcome"] == "abandoned")
-    assert tokens == {101: 4}
+    assert tokens == {126: 4}  # estimated from the 503 characters of 101 chunks
 
 
 async def test_cpu_time_includes_child_processes(tmp_path):
