@@ -6,7 +6,6 @@ import io
 import zlib
 from collections.abc import Iterator
 from compression import zstd
-from itertools import islice
 
 from gateway.config.schema import Limits, Policy
 from gateway.http.message import Broken, Request
