@@ -2,6 +2,7 @@ PYTHON ?= python3
 # vLLM has no build for Python 3.15. It is an outside program, with an environment of its own.
 VLLM_PYTHON ?= python3.14
 BIN := .venv/bin
+VENV := .venv/python-3.15-or-later
 
 .PHONY: run test lint engines test-engines drill
 
@@ -25,21 +26,22 @@ test-engines: .venv/.dev engines
 drill: .venv/.lab $(BIN)/vllm
 	@PATH="$$PATH:/usr/sbin" command -v haproxy >/dev/null || \
 		{ echo "This drill compares with HAProxy: install your system's haproxy package."; exit 1; }
-	exec $(BIN)/tidegate-lab run tiers-vllm --arm tidegate --arm haproxy
+	exec $(BIN)/tidegate-lab run tiers-vllm --arm tidegate --arm haproxy $(ARGS)
 
-# Named by its version, so that an environment made by another Python is made again.
-.venv/bin/python3.15:
+# An environment that an older Python made lacks this stamp, and is replaced.
+$(VENV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' || \
 		{ echo "Tidegate needs Python 3.15 or later, and $(PYTHON) is not. Try: make PYTHON=python3.15"; exit 1; }
 	$(PYTHON) -m venv --clear .venv
+	touch $@
 
 # One stamp for each extra, remade when the dependencies change.
-.venv/.%: pyproject.toml constraints.txt | .venv/bin/python3.15
+.venv/.%: pyproject.toml constraints.txt | $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
 # Its path file lends it the project's packages, so that torch is installed only once.
-.engines/transformers/.installed: engines/transformers.txt | .venv/bin/python3.15
+.engines/transformers/.installed: engines/transformers.txt | $(VENV)
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps --requirement $<
 	cd $(@D)/lib/python*/site-packages && \
@@ -62,8 +64,8 @@ drill: .venv/.lab $(BIN)/vllm
 	micromamba create --yes --quiet --prefix $(abspath .engines/llama.cpp) --channel conda-forge 'llama.cpp=9222=cpu*'
 
 # The lab and the tests look for programs beside their own Python.
-$(BIN)/vllm: .engines/vllm/vllm | .venv/bin/python3.15
+$(BIN)/vllm: .engines/vllm/vllm | $(VENV)
 	ln -sf $(abspath $<) $@
 
-$(BIN)/llama-server: .engines/llama.cpp/bin/llama-server | .venv/bin/python3.15
-	ln -sf $(abspath $<) $@
+$(BIN)/llama-server: .engines/llama.cpp/bin/llama-server | $(VENV)
+	ln -sf $(abspath $< $(<D)/llama-batched-bench) $(@D)

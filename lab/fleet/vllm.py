@@ -6,6 +6,7 @@ from lab.errors import LabError
 from lab.fleet.processes import HOST, program
 from lab.scenario.schema import Engine
 
+_CORES = "VLLM_CPU_OMP_THREADS_BIND"
 _FLAGS = frozendict(
     kv_blocks="num-gpu-blocks-override",
     block_size="block-size",
@@ -26,6 +27,6 @@ def command(engine: Engine) -> list[str]:
 
 
 def environment(index: int) -> dict[str, str]:
-    """On a CPU, each replica gets a core of its own while there are enough."""
+    """On a CPU, each replica gets a core of its own while there are enough, unless told."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
-    return {"VLLM_CPU_OMP_THREADS_BIND": str(cores[index % len(cores)])}
+    return {_CORES: os.environ.get(_CORES, str(cores[index % len(cores)]))}
