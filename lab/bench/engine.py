@@ -5,7 +5,6 @@ for HTTP and for text: the others are handed token ids. Each runs an uncounted b
 """
 
 import secrets
-import shutil
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from importlib.util import find_spec
@@ -18,6 +17,7 @@ from rich.console import Console
 from lab.bench.figures import Figures, Findings, in_turn
 from lab.bench.rig import Rig, cores, fresh_rig, program
 from lab.errors import LabError
+from lab.fleet.processes import program as find_program
 from lab.fleet.replicas import MODEL, start_replicas
 from lab.tasks import together
 
@@ -70,7 +70,8 @@ async def _transformers(rig: Rig, largest: int) -> Engine:
 async def _llama(rig: Rig, largest: int) -> Engine:
     weights = rig.measured.folder / "tinygpt.gguf"
     await rig.measured.output("gguf", program("to_gguf", weights))
-    argv = [_LLAMA, "-m", str(weights), "-t", "1", "--output-format", "jsonl"]
+    argv = [find_program(_LLAMA) or _LLAMA, "-m", str(weights), "-t", "1"]
+    argv += ["--output-format", "jsonl"]
     argv += ["-c", str(largest * 256), "-npp", str(PROMPT), "-ntg", str(OUTPUT), "-npl"]
     return lambda batches: _reported(rig, "llama.cpp", [*argv, ",".join(map(str, batches))])
 
@@ -88,7 +89,7 @@ ARMS = tuple(_STARTERS)
 
 
 def _lacks(arm: str) -> str | None:
-    if arm == "llama.cpp" and not shutil.which(_LLAMA):
+    if arm == "llama.cpp" and not find_program(_LLAMA):
         return f"{_LLAMA} is not on PATH"
     if arm == "transformers" and not TRANSFORMERS_PYTHON.exists():
         return f"there is no {TRANSFORMERS_PYTHON}, which `make test` installs"

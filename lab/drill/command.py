@@ -78,6 +78,8 @@ def run(
         }
     elif key:
         raise LabError("--key belongs to a --target; the engines' own is --engine-key")
+    elif model and not engines:
+        raise LabError("--model is for --engine or --target; else --set fleet.engine.model=NAME")
     else:
         own = OwnFleet(engines, model, engine_key) if engines else None
         arms = {name: wanted.arms[name] for name in chosen("arm", arm, list(wanted.arms))}

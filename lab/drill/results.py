@@ -5,18 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lab.drill.score import Score
+from lab.drill.tuning import Trial
 from lab.report.tables import Table
 from lab.scenario.schema import SYNTHETIC, Scenario
-
-
-@dataclass
-class Trial:
-    """One run of the search for a peer's best limits."""
-
-    arm: str
-    settings: str
-    goodput: float
-    chosen: bool = False
 
 
 @dataclass
@@ -52,14 +43,13 @@ class Results:
         return {run.arm: [r for r in self.runs if r.arm == run.arm] for run in self.runs}
 
     def tuning_tables(self) -> Iterator[Table]:
-        rows = [[t.arm, t.settings, f"{t.goodput:.1f}", "chosen" * t.chosen] for t in self.tuning]
+        header = ["arm", "settings", "goodput /s", "of high /s", ""]
+        rows = [
+            [t.arm, t.settings, f"{t.goodput:.1f}", f"{t.high_goodput:.2f}", "chosen" * t.chosen]
+            for t in self.tuning
+        ]
         if rows:
-            yield Table(
-                "Tuning, in shorter runs with another seed",
-                ["arm", "settings", "goodput /s", ""],
-                rows,
-                2,
-            )
+            yield Table("Tuning, in shorter runs with another seed", header, rows, labels=2)
 
 
 def setting(scenario: Scenario, running: bool) -> str:

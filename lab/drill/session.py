@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from lab.drill import tuning
-from lab.drill.results import Results, Trial
+from lab.drill.results import Results
 from lab.drill.run import run
 from lab.drill.score import Score, score
 from lab.drill.stage import Stage, Target, stage_at, start_stage
+from lab.drill.tuning import Trial
 from lab.errors import LabError
 from lab.fleet.peers import is_missing
 from lab.fleet.processes import Processes
@@ -96,7 +97,7 @@ class Drill:
                 rate = await capacity.measure(plain, phase, fleet, self._salt(_UNSHED))
             if not lasting:
                 capacity.remember(scenario, phase, rate)
-        return rate / scenario.time_scale
+        return rate if self.own else rate / scenario.time_scale
 
     async def _tuned(self, name: str, arm: Arm) -> Arm:
         shorter, search = resized(self.scenario, tuning.LENGTH), tuning.search(arm)
@@ -111,9 +112,14 @@ class Drill:
                 )
                 if found is None:
                     return arm
-                trials[settings] = Trial(name, settings, found.total.goodput)
+                high = sum(
+                    tally.goodput
+                    for tenant, tally in found.tenants.items()
+                    if shorter.tenants[tenant].priority == "high"
+                )
+                trials[settings] = Trial(name, settings, found.total.goodput, high)
                 self.results.tuning.append(trials[settings])
-                candidate = search.send(found.total.goodput)
+                candidate = search.send(trials[settings])
         except StopIteration as end:
             best: Arm = end.value
         trials[tuning.describe(best)].chosen = True

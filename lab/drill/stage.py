@@ -15,6 +15,7 @@ from lab.fleet.processes import Child, Processes
 from lab.fleet.replicas import Replica
 from lab.fleet.supply import Engines
 from lab.load.client import Hints, bearer
+from lab.load.discover import prompts_for
 from lab.load.prompts import Prompts
 from lab.scenario.call import Call
 from lab.scenario.schema import Arm, Scenario
@@ -84,6 +85,10 @@ async def stage_at(processes: Processes, scenario: Scenario, target: Target) -> 
         for member in tenant.members(name)
     }
     prompts = Prompts(target.model, False, scenario.bytes_per_token or 1)
+    if scenario.fleet.engine.server == "vllm" and not scenario.bytes_per_token:
+        prompts = await prompts_for(
+            target.url, target.model, next(iter(target.keys.values()), None)
+        )
     return Stage(prompts, headers, target.engines, [target.url])
 
 
@@ -96,7 +101,7 @@ async def start_stage(processes: Processes, scenario: Scenario, arm: Arm, fleet:
         replicas=fleet.replicas,
         standby=scenario.fleet.standby,
     )
-    if fleet.key and arm.via not in ("tidegate", "haproxy"):  # the others pass the client's on
+    if fleet.key and arm.via not in ("tidegate", "haproxy"):  # those two tell tenants by their keys
         stage.headers = {tenant: bearer(fleet.key) for tenant in keys}
     if arm.via == "tidegate":
         stage.gateways = await _start_gateways(processes, scenario, arm, fleet)
@@ -108,6 +113,11 @@ async def start_stage(processes: Processes, scenario: Scenario, arm: Arm, fleet:
         )
         stage.peer, url, stage.hints = await start_peer(processes, arm, backends)
         stage.front_urls = [url]
+    if fleet.key:
+        fronts = stage.hints.headers
+        stage.hints = replace(
+            stage.hints, headers=lambda call: bearer(fleet.key) if call.bypass else fronts(call)
+        )
     if any(engine.scheduling_policy == "priority" for engine in engines(scenario.fleet)):
         others = stage.hints.fields
         stage.hints = replace(

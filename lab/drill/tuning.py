@@ -1,8 +1,9 @@
 """Finding a peer's best limits on this machine, one setting after another, by hill climbing."""
 
 from collections.abc import Generator
+from dataclasses import dataclass
 
-from lab.scenario.schema import Arm, Tunable
+from lab.scenario.schema import SMG_PLACES, Arm, Tunable
 
 SEED = 0  # not one that a drill uses by default, so the winner's luck is not reported as its figure
 LENGTH = 0.5  # of the drill's phases
@@ -10,22 +11,39 @@ _STEP = 1.4  # two steps double a value
 _MOST_STEPS = 8  # in one direction
 
 
-def search(arm: Arm) -> Generator[Arm, float, Arm]:
-    """Yields arms to try, is sent the goodput of each, and returns the best."""
+@dataclass
+class Trial:
+    arm: str
+    settings: str
+    goodput: float
+    high_goodput: float  # of the high-priority tenants
+    chosen: bool = False
+
+    def merit(self, key: Tunable) -> tuple[float, ...]:
+        """Settings that exist to protect high priority are judged by that first."""
+        return (
+            (self.high_goodput, self.goodput) if key in ("reserved", "preempt") else (self.goodput,)
+        )
+
+
+def search(arm: Arm) -> Generator[Arm, Trial, Arm]:
+    """Yields arms to try, is sent how each did, and returns the best.
+
+    Both directions are always tried, so that one lucky run cannot hide the better one.
+    """
     best, highest = arm, (yield arm)
     for key in arm.tune:
+        start = best
         for factor in (_STEP,) if key == "preempt" else (_STEP, 1 / _STEP):
-            start = candidate = best
+            candidate = start
             for _ in range(1 if key == "preempt" else _MOST_STEPS):
                 if (candidate := _stepped(previous := candidate, key, factor)) == previous:
                     break
-                goodput = yield candidate
-                if goodput > highest:
-                    best, highest = candidate, goodput
-                elif highest or factor > 1:  # while nothing is on time, lower limits may yet help
+                trial = yield candidate
+                if trial.merit(key) > highest.merit(key):
+                    best, highest = candidate, trial
+                elif highest.goodput or factor > 1:  # if nothing is on time, lower limits may help
                     break
-            if best != start:
-                break
     return best
 
 
@@ -35,7 +53,9 @@ def _stepped(arm: Arm, key: Tunable, factor: float) -> Arm:
         return arm.with_setting(key, not value)
     if key == "queue_timeout":
         return arm.with_setting(key, float(f"{value * factor:.2g}"))
-    return arm.with_setting(key, max(1, round(value * factor), (value + 1) * (factor > 1)))
+    whole = max(round(value * factor), value + 1) if factor > 1 else max(round(value * factor), 1)
+    capped = key == "per_replica" and arm.reserved
+    return arm.with_setting(key, min(whole, SMG_PLACES) if capped else whole)
 
 
 def describe(arm: Arm) -> str:

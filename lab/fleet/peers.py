@@ -19,11 +19,10 @@ from lab.errors import LabError
 from lab.fleet.processes import HOST, Child, Processes, free_port, program, url_of
 from lab.fleet.replicas import MODEL
 from lab.load.client import Hints, bearer
-from lab.scenario.schema import Arm
+from lab.scenario.schema import SMG_PLACES, Arm
 
 KEY_VARIABLE = "TIDEGATE_ENGINE_KEY"  # so that the engines' key is in no file beside the report
 _QUEUE_SIZE = 1000  # as deep as Tidegate's, so that the arm's timeout is what bounds the wait
-_SMG_PLACES = 64
 _SMG_CLASSES = {"high": "interactive", "normal": "default", "low": "bulk"}
 _THUNDERAGENT_INTERVAL = 5  # seconds: its default, for scheduling and for scraping
 
@@ -107,8 +106,7 @@ listen lab
 {servers}
 """)
     sticky = Hints(headers=lambda call: {"x-session-id": call.session or call.id})
-    env = {KEY_VARIABLE: backends.key or ""}
-    return Launch(["-db", "-f", str(config)], env=env, hints=sticky if arm.sticky else Hints())
+    return Launch(["-db", "-f", str(config)], hints=sticky if arm.sticky else Hints())
 
 
 def _whole_seconds(arm: Arm, backends: Backends) -> int:
@@ -136,8 +134,8 @@ def _smg(arm: Arm, port: int, backends: Backends, folder: Path) -> Launch:
         return shared._replace(args=own + shared.args)
     # Its priority scheduler ignores the cap and counts on a fixed number of places per worker.
     # Reserving the surplus for a class that nobody uses brings that down to the arm's.
-    shared = _router(arm.model_copy(update={"per_replica": _SMG_PLACES}), port, backends, folder)
-    surplus = max(0, _SMG_PLACES - (arm.per_replica or _SMG_PLACES)) * len(backends.urls)
+    shared = _router(arm.model_copy(update={"per_replica": SMG_PLACES}), port, backends, folder)
+    surplus = max(0, SMG_PLACES - (arm.per_replica or SMG_PLACES)) * len(backends.urls)
     floors = {"system": surplus, "interactive": arm.reserved, "default": 0, "bulk": 0}
     common = {
         "queue_size": _QUEUE_SIZE,
@@ -156,11 +154,10 @@ def _smg(arm: Arm, port: int, backends: Backends, folder: Path) -> Launch:
 
 
 def _litellm(arm: Arm, port: int, backends: Backends, folder: Path) -> Launch:
+    secret = {"api_key": f"os.environ/{KEY_VARIABLE}"} if backends.key else {}
+    params = {"model": f"hosted_vllm/{backends.model}", **secret}
     models = [
-        {
-            "model_name": backends.model,
-            "litellm_params": {"model": f"hosted_vllm/{backends.model}", "api_base": f"{url}/v1"},
-        }
+        {"model_name": backends.model, "litellm_params": params | {"api_base": f"{url}/v1"}}
         for url in backends.urls
     ]
     config = folder / "litellm.yaml"
@@ -213,8 +210,7 @@ class Peer(NamedTuple):
 async def start_peer(processes: Processes, arm: Arm, backends: Backends) -> Peer:
     port = free_port()
     launch = PEERS[arm.via](arm, port, backends, processes.folder)
-    child = processes.start(
-        arm.via, [program(arm.via) or arm.via, *launch.args, *arm.args], launch.env
-    )
+    env = {KEY_VARIABLE: backends.key or "", **(launch.env or {})}
+    child = processes.start(arm.via, [program(arm.via) or arm.via, *launch.args, *arm.args], env)
     await processes.ready(child, url_of(port) + launch.ready_path)
     return Peer(child, url_of(port), launch.hints)

@@ -48,28 +48,28 @@ class Replica:
         self._processes, self._name, self._argv, self._env = processes, name, argv, env
         self.port = free_port()
         self.url = url_of(self.port)
-        self._harmed = False  # on purpose, by an event
+        self._killed = self._faulty = False  # on purpose, by an event
 
     async def healthy(self) -> bool:
         return await self._processes.get(f"{self.url}/health") is not None
 
     async def crashed(self) -> bool:
         """vLLM's server outlives its engine by some seconds, so a live process proves nothing."""
-        return not (self._harmed or await self.healthy())
+        return not (self._killed or (self.child.alive if self._faulty else await self.healthy()))
 
     def kill(self) -> None:
-        self._harmed = True
+        self._killed = True
         self.child.kill()
 
     async def start(self) -> None:
-        self._harmed = False
+        self._killed = self._faulty = False
         self.child = self._processes.start(
             self._name, [*self._argv, f"--port={self.port}"], self._env
         )
         await self._processes.ready(self.child, f"{self.url}/health")
 
     async def fault(self, fault: str, factor: float = 1) -> None:
-        self._harmed = fault != "none"
+        self._faulty = fault != "none"
         order = {"fault": fault, "factor": factor}
         try:
             async with self._processes.http.post(f"{self.url}/sim/fault", json=order) as response:

@@ -34,7 +34,9 @@ class Hints:
 
     headers: Callable[[Call], Mapping[str, str]] = lambda _: {}
     fields: Callable[[Call], Mapping[str, object]] = lambda _: {}
-    release: str | None = None  # the path to which the fields are sent when a session ends
+    release: str | None = (
+        None  # the path to which the fields are sent when a session, or a lone call, ends
+    )
 
 
 @dataclass(slots=True)
@@ -86,7 +88,7 @@ class Client:
                 await self._attempts(record, due)
         except TimeoutError:
             record.outcome, record.latency = "unfinished", self.clock.now() - due
-        if call.ends_session and self.hints.release:
+        if (call.ends_session or not call.session) and self.hints.release:
             url = self.route(call) + self.hints.release
             with suppress(aiohttp.ClientError):  # a front that has died is reported at the end
                 (await self._http.post(url, json=self.hints.fields(call))).release()

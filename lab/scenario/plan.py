@@ -88,12 +88,15 @@ class Traffic:
         return [self.draw(phase, at) for at in times]
 
     def _replayed(self, phase: Phase, trace: str) -> Iterator[Call]:
-        drawn = trace == SYNTHETIC
-        rows = synthetic.arrivals(Random(self._seed)) if drawn else read_arrivals(Path(trace))
+        if trace == SYNTHETIC:  # each such phase has conversations of its own
+            draw = self._source.rng.getrandbits(24)
+            rows, salt = synthetic.arrivals(Random(draw)), f"{self._salt}{draw:x}-"
+        else:
+            rows, salt = read_arrivals(Path(trace)), self._salt
         end = phase.duration * phase.speed
         for row in takewhile(lambda row: not end or row.at <= end, rows):
             # The last block, which is seldom full, is the call's own.
-            shared = tuple(Passage("system", f"{self._salt}{n}:", BLOCK) for n in row.blocks[:-1])
+            shared = tuple(Passage("system", f"{salt}{n}:", BLOCK) for n in row.blocks[:-1])
             own = row.prompt - BLOCK * len(shared)
             call = self._source.traced(self._group(), shared, own, row.output)
             call.at = row.at / phase.speed

@@ -3,6 +3,7 @@ fleet:
   replicas: 2
   engine: {model: sim-gpu}
 speedup: 3
+drain: 20s # low stays while high's last calls are answered
 settle: 4m
 client: {stream: true}
 tenants:

@@ -27,4 +27,4 @@ arms:
     tune: [per_replica, reserved, preempt]
   vllm-priority: {via: direct, engine: {scheduling_policy: priority}}
   vllm-priority-capped:
-    {via: direct, engine: {scheduling_policy: priority, max_seqs: 24}, tune: [max_seqs]}
+    {via: direct, engine: {scheduling_policy: priority, max_seqs: 32}, tune: [max_seqs]}

@@ -24,6 +24,24 @@ def test_it_starts_vllm_once_for_all_arms_and_reads_each_api(launcher, tmp_path)
         assert run["phases"]["chat"]["tokens"] / 4 == pytest.approx(138, abs=6)
 
 
+def test_tiers_measures_capacity_tunes_haproxy_and_reports_both_arms(vllm, tmp_path):
+    options = [f"--engine={vllm.url}", f"--engine-key={KEY}", "--arm=tidegate", "--arm=haproxy"]
+    small = settings(
+        "shapes.document.prompt=60", "shapes.chat.output=4", "shapes.document.output=4"
+    )
+    small += settings("arms.haproxy.tune=[queue_timeout]", "settle=1m")
+    runs = drill(tmp_path, "tiers-vllm", "--length=0.1", *options, *small)
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    calls = round(1.7 * results["capacity"]["overload"] * 4)
+    assert {arm: run["total"]["calls"] for arm, run in runs.items()} == {
+        "tidegate": calls,
+        "haproxy": calls,
+    }
+    assert all(run["total"]["delivered"] for run in runs.values())
+    assert [trial["chosen"] for trial in results["tuning"]].count(True) == 1
+    assert "haproxy" in (tmp_path / "out/report.html").read_text()
+
+
 def test_a_mooncake_trace_hits_the_cache_of_a_vllm_that_is_named_by_url(vllm, tmp_path):
     rows = [
         {"timestamp": 0, "input_length": 600, "output_length": 2, "hash_ids": [0, n]}

@@ -137,6 +137,7 @@ async def test_a_users_own_engines_get_each_arm_and_their_key_is_in_no_file(tmp_
     async with Processes() as processes:
         fleet = await start_replicas(processes, [["--model=sim", "--api-key=hush"]] * 2, "theirs")
         args = [*(f"--engine={replica.url}" for replica in fleet), "--engine-key=hush"]
+        args.append("--set=client.bypass=0.3")
         runs = await asyncio.to_thread(drill, tmp_path, LIGHT + arms, *args)
     assert runs.keys() == {"tidegate", "direct"} | ({"haproxy"} if program("haproxy") else set())
     assert [run["outcomes"] for run in runs.values()] == [{"delivered": 20}] * len(runs)
@@ -250,6 +251,7 @@ def test_a_peer_that_is_not_installed_is_skipped(tmp_path):
         (["tiers", "--target", NOBODY, "--set=client.bypass=0.5"], "give --engine"),
         (["tiers", "--target", NOBODY, "--key=high"], "takes TENANT=KEY"),
         (["tiers", "--key=high=secret"], "belongs to a --target"),
+        (["tiers", "--model=other"], "--model is for --engine or --target"),
         (["tiers", "--trace=t.csv"], "the scenario 'tiers' replays none"),
         (["agents", "--trace=t.csv"], "t.csv: No such file"),
         (["crash", "--engine", NOBODY], "'kill' needs replicas that the lab has started"),

@@ -1,7 +1,7 @@
 """The scenario file. Every value is checked here, so that a drill never fails halfway on a typo."""
 
 from lab.scenario.schema.fleet import Engine, Fleet
-from lab.scenario.schema.scenario import Arm, Event, Scenario, Tunable
+from lab.scenario.schema.scenario import SMG_PLACES, Arm, Event, Scenario, Tunable
 from lab.scenario.schema.values import Mix, Pause, Priority
 from lab.scenario.schema.workload import (
     SYNTHETIC,
@@ -16,6 +16,7 @@ from lab.scenario.schema.workload import (
 )
 
 __all__ = [
+    "SMG_PLACES",
     "SYNTHETIC",
     "Api",
     "Arm",

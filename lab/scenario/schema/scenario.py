@@ -24,6 +24,7 @@ class Event(Section):
     factor: PositiveFloat = 10  # for 'slow'
 
 
+SMG_PLACES = 64  # on each replica, under smg's priority scheduler
 Tunable = Literal["per_replica", "queue_timeout", "reserved", "preempt", "max_seqs"]
 
 
@@ -61,6 +62,10 @@ class Arm(Section):
         for key, fronts in takers.items():
             if getattr(self, key) and self.via not in fronts:
                 raise MisplacedError((key,), f"only for {', '.join(fronts)}")
+        if not self.reserved and (self.preempt or "preempt" in self.tune):
+            raise ValueError("'preempt' needs 'reserved', which turns on smg's priority scheduler")
+        if self.reserved and (self.per_replica or 0) > SMG_PLACES:
+            raise MisplacedError(("per_replica",), f"at most {SMG_PLACES} with 'reserved'")
         for key in self.tune:
             if self.setting(key) is None:
                 raise MisplacedError(("tune",), f"give '{key}' a value for the search to start at")
@@ -84,7 +89,7 @@ class Scenario(Section):
     speedup: Annotated[float, Field(ge=1, le=100)] = (
         1  # 10: the same figures in a tenth of the time
     )
-    bytes_per_token: PositiveFloat | None = None  # of prompt text; None: as the engine counts
+    bytes_per_token: PositiveFloat | None = None  # None: 1 on a replica; other engines are asked
     warm_up: Duration = 0  # left out of the closed loops' calls a minute, and of prefix hits
     drain: Duration = 0  # how long the closed loops' calls may go on after the last phase
     settle: Duration = 1  # the longest wait, after the last call, for the fleet to be idle
@@ -138,6 +143,12 @@ class Scenario(Section):
                 raise MisplacedError(("phases", n), "give a 'load', 'rate', 'calls' or 'trace'")
             if phase.has_arrivals and len(looping) == len(self.tenants):
                 raise MisplacedError(("phases", n), "its calls need a tenant that has no 'users'")
+        if any(phase.mix for phase in self.phases):
+            for name, tenant in self.tenants.items():
+                if tenant.users and not (tenant.mix or tenant.sessions):
+                    raise MisplacedError(
+                        ("tenants", name), "users follow no phase's 'mix': give them one"
+                    )
         drawn = any(phase.has_arrivals and not phase.trace for phase in self.phases)
         if not self.shapes and (drawn or not all(tenant.sessions for tenant in looping)):
             raise ValueError("'shapes' is needed unless every call comes from a trace")

@@ -1,15 +1,15 @@
 import pytest
 
-from lab.drill.tuning import search
+from lab.drill.tuning import Trial, search
 from lab.scenario.schema import Arm
 
 
-def best(goodput, **settings):
+def best(goodput, high=lambda _: 0, **settings):
     trials = search(Arm(via="smg", **settings))
     try:
         arm = next(trials)
         while True:
-            arm = trials.send(goodput(arm))
+            arm = trials.send(Trial("", "", goodput(arm), high(arm)))
     except StopIteration as end:
         return end.value
 
@@ -29,9 +29,25 @@ def test_it_goes_on_down_while_nothing_is_on_time():
     assert best(goodput, per_replica=24, tune=["per_replica"]).per_replica == 9
 
 
+def test_one_lucky_step_up_does_not_hide_the_way_down():
+    seen = {17: 8, 24: 5, 34: 5.05}
+    found = best(lambda arm: seen.get(arm.per_replica, 2), per_replica=24, tune=["per_replica"])
+    assert found.per_replica == 17
+
+
+def test_places_are_reserved_until_high_gains_no_more():
+    found = best(
+        lambda arm: 20 - arm.reserved,
+        lambda arm: min(arm.reserved, 4),
+        reserved=2,
+        tune=["reserved"],
+    )
+    assert found.reserved == 4
+
+
 def test_each_setting_is_searched_in_turn():
     def goodput(arm):
         return 10 + arm.preempt - abs(arm.queue_timeout - 2)
 
-    found = best(goodput, queue_timeout="1s", tune=["queue_timeout", "preempt"])
+    found = best(goodput, reserved=1, queue_timeout="1s", tune=["queue_timeout", "preempt"])
     assert (found.queue_timeout, found.preempt) == (2, True)

@@ -48,6 +48,8 @@ def test_tidegate_gets_a_valid_policy_with_no_limits(name, tmp_path):
         ("tenants: {t: {sessions: {}}}", ":3: tenants.t.sessions: sessions need 'users'"),
         ("tenants: {t: {users: 2}, u: {}}", "'users' need phases whose 'duration'"),
         ("arms: {x: {via: haproxy, tune: [per_replica]}}", "give 'per_replica' a value"),
+        ("arms: {x: {via: smg, preempt: true}}", "'preempt' needs 'reserved'"),
+        ("arms: {x: {via: smg, reserved: 1, per_replica: 65}}", "at most 64"),
         ("arms: {x: {via: direct, without: [app]}}", "name some, not all, of app"),
         ("arms: {x: {via: direct, users: {app: 4}}}", "not a tenant with 'users'"),
     ],

@@ -107,6 +107,13 @@ def test_a_users_calls_do_not_depend_on_how_far_the_others_have_got():
     assert (len(ahead.users), {call.group for call in ahead.calls}) == (200, {"high"})
 
 
+def test_two_synthetic_phases_share_no_text():
+    phase = "{{name: {}, trace: synthetic, duration: 5s}}".format
+    plan = calls("conversations", f"phases=[{phase('a')}, {phase('b')}]")
+    a, b = ({p.opening for c in plan if c.phase == name for p in c.history} for name in "ab")
+    assert a and b and a.isdisjoint(b)
+
+
 def test_a_plan_too_large_for_memory_is_refused():
     with pytest.raises(LabError, match="past 1,000,000 calls"):
         calls("tiers", "phases.0.rate=1000000000")
