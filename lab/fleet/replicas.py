@@ -1,6 +1,6 @@
 """Replicas as processes: started, killed, made to misbehave, and started again on the same port."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import aiohttp
 
@@ -38,14 +38,8 @@ def _command(engine: Engine, speedup: float) -> list[str]:
 class Replica:
     child: Child
 
-    def __init__(
-        self,
-        processes: Processes,
-        name: str,
-        argv: Sequence[str],
-        env: Mapping[str, str] | None = None,
-    ) -> None:
-        self._processes, self._name, self._argv, self._env = processes, name, argv, env
+    def __init__(self, processes: Processes, name: str, argv: Sequence[str]) -> None:
+        self._processes, self._name, self._argv = processes, name, argv
         self.port = free_port()
         self.url = url_of(self.port)
         self._killed = self._faulty = False  # on purpose, by an event
@@ -63,9 +57,7 @@ class Replica:
 
     async def start(self) -> None:
         self._killed = self._faulty = False
-        self.child = self._processes.start(
-            self._name, [*self._argv, f"--port={self.port}"], self._env
-        )
+        self.child = self._processes.start(self._name, [*self._argv, f"--port={self.port}"])
         await self._processes.ready(self.child, f"{self.url}/health")
 
     async def fault(self, fault: str, factor: float = 1) -> None:
@@ -82,27 +74,20 @@ async def start_replicas(
     processes: Processes, options: Sequence[Sequence[str]], model: str = MODEL
 ) -> list[Replica]:
     """One `tidegate-replica` for each list of command-line options, all ready."""
-    return await _start(processes, [(module("replica", *args), {}) for args in options], model)
+    return await _start(processes, [module("replica", *args) for args in options], model)
 
 
 async def start_fleet(
     processes: Processes, engines: Sequence[Engine], speedup: float
 ) -> list[Replica]:
-    commands = [
-        (vllm.command(engine), vllm.environment(index))
-        if engine.server == "vllm"
-        else (_command(engine, speedup), {})
-        for index, engine in enumerate(engines)
-    ]
+    commands = [vllm.command(e) if e.server == "vllm" else _command(e, speedup) for e in engines]
     return await _start(processes, commands, MODEL)
 
 
-async def _start(
-    processes: Processes, commands: Sequence[tuple[list[str], dict[str, str]]], model: str
-) -> list[Replica]:
+async def _start(processes: Processes, commands: Sequence[list[str]], model: str) -> list[Replica]:
     replicas = [
-        Replica(processes, f"replica-{index}", [*argv, f"--served-model-name={model}"], env)
-        for index, (argv, env) in enumerate(commands)
+        Replica(processes, f"replica-{index}", [*argv, f"--served-model-name={model}"])
+        for index, argv in enumerate(commands)
     ]
     await together(replica.start() for replica in replicas)
     return replicas
