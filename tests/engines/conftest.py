@@ -6,7 +6,6 @@ stopped is replaced when it is next needed; such tests are in the file that runs
 
 import asyncio
 import contextlib
-import itertools
 import os
 
 import pytest
@@ -34,7 +33,6 @@ class Launcher:
 
     def __init__(self, runner, processes):
         self._runner, self.processes = runner, processes
-        self._cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
         self._chat = []
 
     def find(self, name):
@@ -49,7 +47,7 @@ class Launcher:
         return servers
 
     def start_vllm(self, model, options):
-        return Vllm(self.processes, self.find("vllm"), model, options, next(self._cores))
+        return Vllm(self.processes, self.find("vllm"), model, options)
 
     def chat_servers(self, count):
         self._chat = [server for server in self._chat if server.child.alive]

@@ -77,7 +77,7 @@ def chat_options(tokenizer):
 class Vllm:
     """One server, whose model is called `m`."""
 
-    def __init__(self, processes, command, model, options, core):
+    def __init__(self, processes, command, model, options):
         port = free_port()
         self.url = url_of(port)
         self._hold = processes.folder / f"hold-{port}"
@@ -87,7 +87,6 @@ class Vllm:
         env = {
             "PYTHONPATH": str(Path(__file__).with_name("plugin")),
             "DICTATION_HOLD": str(self._hold),
-            "VLLM_CPU_OMP_THREADS_BIND": str(core),
             "VLLM_ENABLE_RESPONSES_API_STORE": "1",
             "VLLM_SERVER_DEV_MODE": "1",  # for /abort_requests
         }
