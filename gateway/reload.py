@@ -41,7 +41,8 @@ class Reloader:
 
     async def catch_up(self) -> None:
         """Before serving: the file may have changed since this process's policy was read."""
-        await self._reload(requested=False)
+        if self._path.is_file() or not self._path.exists():  # a pipe can be read only once
+            await self._reload(requested=False)
 
     async def run(self) -> None:
         seen = self._loaded

@@ -5,6 +5,8 @@
 | CLIENT   | no        | no                                  | the engine's 4xx          |
 | GATEWAY  | no        | no                                  | the gateway's error       |
 | BUSY     | yes       | no, but it is paused if it asks     | the engine's 429 or 503   |
+| QUOTA    | elsewhere | no, but a pool's own key is paused  | the engine's 429          |
+| DENIED   | elsewhere | once the call succeeds elsewhere    | the engine's 403, or 502  |
 | UNPROVEN | yes       | once the call succeeds elsewhere    | the engine's 5xx, or 502  |
 | REPLICA  | yes       | at once                             | 502 or 504                |
 | ABSENT   | yes, free | it is down until a probe passes     | 503                       |
@@ -41,6 +43,10 @@ class Blame(Enum):
     GATEWAY = auto()
     """One of its own limits or resources."""
     BUSY = auto()
+    QUOTA = auto()
+    """A rate limit, which is of one key or model and says nothing of the engine's load."""
+    DENIED = auto()
+    """The pool's credentials or the request: services answer forbidden content with a 403."""
     UNPROVEN = auto()
     """The replica's or the request's: engines answer some bad input with a 500."""
     REPLICA = auto()
@@ -52,6 +58,8 @@ _LANDINGS = {
     Blame.CLIENT: Landing.NEUTRAL,
     Blame.GATEWAY: Landing.NEUTRAL,
     Blame.BUSY: Landing.BUSY,
+    Blame.QUOTA: Landing.NEUTRAL,
+    Blame.DENIED: Landing.FAILED,
     Blame.UNPROVEN: Landing.FAILED,
     Blame.REPLICA: Landing.FAILED,
     Blame.ABSENT: Landing.UNREACHABLE,
@@ -71,6 +79,8 @@ class Failure(Exception):
     """How long the replica asked to be left alone."""
     disguised: bool = False
     """This is also how the engine reports a bad request that it had already accepted."""
+    unauthorized: bool = False
+    """The replica answered 401 to the pool's credentials."""
     lost: bool = False
     """The replica died or hung, so running the call again adds no load."""
 
@@ -81,12 +91,16 @@ class Failure(Exception):
     @property
     def final(self) -> bool:
         """Another replica would do no better."""
-        return self.landing is Landing.NEUTRAL
+        return self.blame in (Blame.CLIENT, Blame.GATEWAY)
 
     @property
     def broke(self) -> bool:
         """It is how a crash would look."""
         return self.blame is Blame.UNPROVEN and self.reason is not Reason.REPLICA_TIMEOUT
+
+    def repeats(self, earlier: list[Failure]) -> bool:
+        """Whether it is disguised for the second time, which shows that the request is bad."""
+        return self.disguised and any(other.disguised for other in earlier)
 
     def refusal(self) -> Refusal:
         said = self.cause and _QUOTED_INPUT.sub("", self.cause.message)
@@ -97,9 +111,14 @@ def answered(reply: Reply, *, callers_key: bool) -> Failure:
     """The replica's status was an error. With `callers_key`, it judged the client's credentials."""
     status, detail = reply.status, f"the replica answered {reply.status}"
     if status in BUSY:
-        return Failure(Blame.BUSY, detail, reply=reply, pause=_retry_after(reply.headers))
-    if status in (401, 402, 403, 407) and not callers_key:
-        return Failure(Blame.REPLICA, f"{detail} to the pool's credentials")
+        pause = _retry_after(reply.headers)
+        verdict = Blame.QUOTA if status == 429 and pause else Blame.BUSY
+        return Failure(verdict, detail, reply=reply, pause=pause)
+    if status == 403 and not callers_key:
+        return Failure(Blame.DENIED, detail, reply=reply)
+    if status in (401, 402, 407) and not callers_key:  # its words may quote the pool's key
+        detail += " to the pool's credentials"
+        return Failure(Blame.DENIED, detail, unauthorized=status == 401)
     if status == 424 or (status >= 500 and status != 501):  # 424: TGI's; 501: no such endpoint
         return Failure(Blame.UNPROVEN, detail, reply=reply)
     return Failure(Blame.CLIENT, detail, reply=reply)
@@ -111,7 +130,7 @@ def reported(error: InBandError, document: bytes, *, callers_key: bool) -> Failu
         document = msgspec.json.encode({"type": "error", "error": error.error._asdict()})
     reply = Reply(error.status or 500, [("Content-Type", "application/json")], document)
     failure = answered(reply, callers_key=callers_key)
-    if failure.blame is Blame.REPLICA:
+    if failure.reply is None:
         return failure
     failure.cause = error.error
     if failure.blame is Blame.CLIENT:

@@ -16,7 +16,7 @@ from gateway.calls.stream import Stream
 from gateway.config.schema import Policy
 from gateway.http import inflate
 from gateway.http.client import Response
-from gateway.http.message import Broken
+from gateway.http.message import BODILESS, Broken
 from gateway.policy.ticket import Flight
 from gateway.tasks import off_loop_if_large
 from gateway.upstream.member import Member
@@ -46,6 +46,8 @@ class Copier:
     def copy(
         self, response: Response, head: Reply, transcript: Transcript, seam: Continuation | None
     ) -> Awaitable[None]:
+        if head.status in BODILESS:
+            return self._copy_body(response, head, transcript, json=False)
         source: Source = response
         kind, encoding = response.content_type, response.headers.get("content-encoding", "identity")
         if encoding.lower() in inflate.ENCODINGS:
@@ -69,7 +71,7 @@ class Copier:
         reply = Reply(head.status, head.headers, body)
         if head.status >= 300 or call.output.reply is not None:
             raise blame.answered(reply, callers_key=self._callers_key)
-        if json and head.status != 204:
+        if json:
             # A stored response that is fetched has been judged and paid for already.
             read = transcript.read_body if call.request.method == "POST" else is_json
             try:

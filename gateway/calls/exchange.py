@@ -83,9 +83,12 @@ class Exchange:
             seam = await resume(call, call.transcript, member, body)
             body = seam.request()
         else:
-            choices, keep_text = call.ticket.demand.choices, member.continues
             call.transcript = transcript_for(
-                request.api, choices, keep_text=keep_text, hide_usage=ask_for_usage
+                request.api,
+                call.ticket.demand.choices,
+                keep_text=member.continues,
+                hide_usage=ask_for_usage,
+                strict=member.dialect is not GENERIC,
             )
         sent = [*request.headers, ("x-request-id", f"{call.id}-{call.executions}")]
         asking = member.request(request.method, request.target, body, sent, request.credentials)

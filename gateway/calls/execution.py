@@ -73,7 +73,8 @@ class Executor:
                 if not await self.failover.allows(call, member, failure, failures):
                     self._give_up(call, member, failure, failures)
                     return
-                if (landing := failure.landing).ran:
+                landing = failure.landing
+                if failure.blame is not Blame.ABSENT:
                     failures.append(failure)
                 self.tally.failed_over(ticket, continued=call.output.reply is not None)
             await self._wait_again(call, landing)
@@ -81,10 +82,10 @@ class Executor:
     def _give_up(
         self, call: Call, member: Member, failure: Failure, earlier: list[Failure]
     ) -> None:
-        if failure.disguised:
-            failure = blame.rejected(failure.cause)
-        else:
+        if not failure.disguised:
             self.failover.give_up(call, member)
+        elif failure.repeats(earlier):
+            failure = blame.rejected(failure.cause)
         if failure.reply is not None and call.output.reply is None:
             call.output.begin(failure.reply)
             return

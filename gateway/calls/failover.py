@@ -38,29 +38,34 @@ class Failover:
             failure.blame = Blame.UNPROVEN if heard else Blame.ABSENT
         elif failure.broke and not heard and member.replica.health.down_since(flight.sent):
             failure.blame = Blame.ABSENT  # it was dying before it got this call
+        elif failure.unauthorized and await member.refuses_key():
+            failure.blame = Blame.REPLICA
         not_found = failure.reply is not None and failure.reply.status == 404
         if not_found and self.fleet.lacks_model(member, call.request.summary.model or ""):
             failure.blame = Blame.UNPROVEN
 
     def record(self, call: Call, flight: Flight, member: Member, failure: Failure) -> None:
         """Hold a failure against its replica, as far as the verdict allows."""
-        health, now = member.replica.health, monotonic()
+        replica, settings, now = member.replica, member.pool.settings, monotonic()
         if failure.blame not in (Blame.GATEWAY, Blame.ABSENT):
-            health.errors.append(now)
-        if failure.blame is Blame.BUSY:
-            health.paused_until = max(health.paused_until, now + failure.pause)
-        elif failure.blame is Blame.UNPROVEN:
+            replica.health.errors.append(now)
+        callers_key = call.request.credentials and not settings.api_key
+        if failure.blame is Blame.BUSY or (failure.blame is Blame.QUOTA and not callers_key):
+            replica.paused_until = max(replica.paused_until, now + failure.pause)
+        elif failure.blame in (Blame.UNPROVEN, Blame.DENIED):
+            health = replica.access if failure.blame is Blame.DENIED else replica.health
             health.suspect(call.ticket, flight.sent, now)
             if health not in call.suspected:
                 call.suspected += (health,)
-        elif failure.blame is Blame.REPLICA and not failure.lost:
-            log.warning("%s: %s", member.replica.url, failure.detail)
-            health.failed(flight.sent, now, member.pool.settings.health.failures)
+        elif failure.unauthorized:
+            replica.access.failed(flight.sent, now, settings.health.failures)
+        if failure.unauthorized or failure.blame is Blame.DENIED:
+            log.warning("%s: %s", replica.url, failure.detail)
 
     def convict(self, call: Call, member: Member) -> None:
         """A call has succeeded on `member`, so its earlier failures were not its own fault."""
         for health in call.suspected:
-            if health is not member.replica.health:
+            if health not in (member.replica.health, member.replica.access):
                 health.convict(call.ticket, monotonic(), member.pool.settings.health.failures)
 
     def give_up(self, call: Call, member: Member) -> None:
@@ -101,12 +106,12 @@ class Failover:
             return False
         if len(earlier) >= ticket.account.settings.retries.failovers:
             return False
-        if failure.disguised and any(other.disguised for other in earlier):
+        if failure.repeats(earlier):
             return False
         if failure.lost:
             return True
         alike = len(call.suspected) > 1 and call.output.reply is None
-        futile_again = alike or failure.pause or failure.blame is Blame.REPLICA
+        futile_again = alike or failure.pause or failure.blame in (Blame.DENIED, Blame.REPLICA)
         if futile_again and not member.pool.router.has_untried(ticket):
             return False
         return await self._spend_budget(call)

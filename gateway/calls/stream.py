@@ -1,5 +1,6 @@
 """Copies one execution's stream to its call's output, in whole events, without ever waiting."""
 
+import math
 from collections.abc import Callable
 from time import monotonic
 
@@ -77,7 +78,8 @@ class Stream:
 
     def _read(self, events: list[bytes]) -> bytes:
         """What the client is to get for these events."""
-        transcript, ready = self._transcript, []
+        transcript, flight, ready = self._transcript, self._flight, []
+        pieces = transcript.meter.pieces
         if self._seam is not None:
             events = self._seam.rewrite(events)
             self.stopped = self._seam.stopped
@@ -87,7 +89,9 @@ class Stream:
             except InBandError as error:
                 self.error, self.stopped = (error, sse.data_of(event)), True
                 break
+        if not transcript.closed and (transcript.meter.pieces > pieces or not transcript.whole):
+            flight.ends_by = math.inf  # there is more to it than an earlier finish suggested
         if transcript.whole or transcript.closed:
             ends_by = monotonic() + (AFTER_LAST_EVENT if transcript.closed else AFTER_FINISH)
-            self._flight.ends_by = min(self._flight.ends_by, ends_by)
+            flight.ends_by = min(flight.ends_by, ends_by)
         return b"".join(ready)

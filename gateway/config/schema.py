@@ -112,9 +112,10 @@ class Timeouts(Section):
     stall: Positive = 30.0
     """For a replica that has calls to show progress, before they are moved elsewhere."""
     idle: Positive = 600.0
-    """For the next bytes of a stream, the first included, even while its replica makes progress."""
+    """For the next bytes of a stream, the first included, even while its replica makes progress.
+    Also for an engine with no token counter to show any progress, while it has unstreamed calls."""
     call: Positive | None = None
-    """For a whole execution. Unset, a healthy call may take as long as it needs."""
+    """For a whole execution. Unset, a call may take any time, within `stall` and `idle`."""
     notice: Duration = 2.0
     """After SIGTERM, for a load balancer to see `/ready` fail. One of a fleet serves meanwhile."""
     shutdown: Duration = 120.0

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from gateway.wire.headers import Fields, Headers
 
+BODILESS = (204, 304)  # statuses
 READ_AHEAD = 2**17  # beyond this the socket is left unread, which holds the sender back
 SLICE = 2**14  # the most that a sink gets in one turn of the event loop, however small its events
 RESUMES = 8  # sockets with a bulk transfer that are read again in one turn of the event loop

@@ -7,7 +7,7 @@ from functools import lru_cache
 from http.client import responses
 
 from gateway.http.listener import Peer
-from gateway.http.message import Request, head
+from gateway.http.message import BODILESS, Request, head
 from gateway.wire.headers import Headers
 
 
@@ -84,7 +84,7 @@ class Writer:
         first = _first_lines(status, int(time.time()))
         if self._chunked:
             first += "\r\nTransfer-Encoding: chunked"
-        elif length is not None and status not in (204, 304):
+        elif length is not None and status not in BODILESS:
             first += f"\r\nContent-Length: {length}"
         if not self.keep_alive:
             first += "\r\nConnection: close"

@@ -40,8 +40,6 @@ class Health:
         """When it last showed progress on a call."""
         self.answered_at = 0.0
         """When it last passed a probe."""
-        self.paused_until = 0.0
-        """As its `Retry-After` asked."""
         self.errors: deque[float] = deque(maxlen=MAX_ERRORS)
         """When it lately answered with an error, whoever was to blame."""
         self.suspicions: dict[Ticket, float] = {}

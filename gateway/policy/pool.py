@@ -164,7 +164,7 @@ class Pool:
 
     def goes_before(self, ticket: Ticket, url: str, now: float) -> bool:
         """Whether its next call has the better claim to an engine than another pool's ticket."""
-        if not (found := self.queue.head(now)) or not self.router.replicas[url].in_service:
+        if not (found := self.queue.head(now)) or not self.router.replicas[url].welcomes_pool(now):
             return False
         return (found[0].priority, found[0].number) < (ticket.priority, ticket.number)
 

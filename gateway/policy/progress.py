@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 
 from gateway.config.schema import Timeouts
-from gateway.policy.health import Health, State
+from gateway.policy.health import Health
 from gateway.policy.load import Load
 from gateway.policy.ticket import Flight
 
-STOPPING = 2.0  # seconds of silence after which an engine that is down is taken to have stopped
+STOPPING = 2.0  # seconds of being both down and silent after which an engine has stopped
 SLOWEST_PREFILL = 200  # prompt tokens a second, as on a CPU
-FIRST_STEP = 4096  # prompt tokens that an engine may compute before its gauges show the call
+FIRST_STEP = 4096  # prompt tokens that an engine may compute before its gauges move
 
 _UNKNOWN = Load()
 
@@ -27,7 +27,7 @@ class Stall(Enum):
     STOPPED = auto()
     """The engine is down and has gone silent, as vLLM does on SIGTERM."""
     IDLE = auto()
-    """This call alone has been silent for `timeouts.idle`."""
+    """For `timeouts.idle`, a stream has been silent, or an engine has shown nothing at all."""
 
 
 class Progress:
@@ -35,11 +35,14 @@ class Progress:
         self._health = health
         self._load = self._last_known = _UNKNOWN
         self._moved = 0.0
+        self._counted = 0.0  # when a scrape last had a token counter
         self._had_calls = False
 
     def report(self, load: Load, now: float) -> None:
         """Take in a scrape, which is empty if it failed."""
         self._load = load
+        if self._counts:
+            self._counted = now
         if load != _UNKNOWN:
             if _work(load) != _work(self._last_known):
                 self._moved = now
@@ -62,9 +65,9 @@ class Progress:
         self._had_calls = bool(flights)
         if any(flight.backed_up for flight in flights):
             self._moved = now  # an engine may do nothing while one of its readers is slow
-        silence = now - max(self._moved, self._health.alive_at)
+        silence = now - self._progressed
         hung = silence > timeouts.stall and self._hung(flights, timeouts, now, can_move)
-        stopped = silence > STOPPING and self._health.state is State.DOWN
+        stopped = silence > STOPPING and self._health.down_since(now - STOPPING)
         for flight in flights:
             if flight.backed_up:
                 continue
@@ -74,10 +77,20 @@ class Progress:
                 yield flight, Stall.HUNG
             elif stopped and now - flight.sent > STOPPING and _gains(flight, can_move):
                 yield flight, Stall.STOPPED
-            elif now - max(flight.sent, flight.last_token) > timeouts.idle and (
-                flight.ticket.demand.streamed or not self._counts
-            ):
+            elif now - self._idle_since(flight) > timeouts.idle:
                 yield flight, Stall.IDLE
+
+    @property
+    def _progressed(self) -> float:
+        return max(self._moved, self._health.alive_at)
+
+    def _idle_since(self, flight: Flight) -> float:
+        """An unstreamed call is idle only on an engine with no progress and no token counter.
+
+        Such an engine is never found hung while it passes its probe, so this is the call's bound.
+        """
+        own = max(flight.sent, flight.last_token)
+        return own if flight.ticket.demand.streamed else max(own, self._progressed, self._counted)
 
     @property
     def _counts(self) -> bool:
@@ -91,9 +104,12 @@ class Progress:
         can_move: Callable[[Flight], bool],
     ) -> bool:
         empty = self._load.running == 0 and not self._load.waiting
+        shows_steps = empty or self._last_known.kv_usage is not None  # it grows chunk by chunk
+        stalled_at = self._progressed + timeouts.stall  # a later call cannot explain the silence
         for flight in flights:
-            prompt = min(flight.fresh, FIRST_STEP) if empty else flight.fresh
-            if flight.first_token is None and now - flight.sent < prompt / SLOWEST_PREFILL:
+            prompt = min(flight.fresh, FIRST_STEP) if shows_steps else flight.fresh
+            prefilling = flight.first_token is None and now - flight.sent < prompt / SLOWEST_PREFILL
+            if prefilling and flight.sent <= stalled_at:
                 return False
         if self._counts or empty:
             return True

@@ -44,6 +44,10 @@ class Replica:
     slots: Counter
     gate: Gate = field(default_factory=Gate)
     health: Health = field(default_factory=Health)
+    access: Health = field(default_factory=Health)
+    """How this pool's calls fare with its key and its model, which another pool's may not share."""
+    paused_until: float = 0.0
+    """As a `Retry-After` asked of this pool."""
     drained: bool = False
     """By an operator."""
     departed: bool = False
@@ -53,6 +57,21 @@ class Replica:
     @property
     def in_service(self) -> bool:
         return not (self.drained or self.departed)
+
+    @property
+    def state(self) -> State:
+        return self.access.state if self.health.state is State.UP else self.health.state
+
+    def welcomes_pool(self, now: float) -> bool:
+        """Whether this pool could use the engine as well as any other."""
+        return self.in_service and self.access.state is State.UP and now >= self.paused_until
+
+    def succeeded(self, sent: float, now: float) -> None:
+        self.health.succeeded(sent, now)
+        self.access.succeeded(sent, now)
+
+    def suspicions_of(self, ticket: Ticket) -> int:
+        return self.health.suspicions_of(ticket) + self.access.suspicions_of(ticket)
 
 
 type Among = list[Replica] | None
@@ -86,7 +105,7 @@ class Router:
         )
 
     def up(self) -> Iterator[Replica]:
-        return (r for r in self.replicas.values() if r.in_service and r.health.state is State.UP)
+        return (r for r in self.replicas.values() if r.in_service and r.state is State.UP)
 
     def has_untried(self, ticket: Ticket) -> bool:
         urls = (replica.url for replica in self.up() if replica.url not in ticket.avoid)
@@ -143,7 +162,7 @@ class Router:
     def _forgone(self, flight: Flight, home: Replica) -> float:
         """Nothing, if its home is out of service, or so much busier that it is a hot spot."""
         hot = home.gate.calls > 2 * self.replicas[flight.replica].gate.calls + SLACK
-        if hot or not home.in_service or home.health.state is not State.UP:
+        if hot or not home.in_service or home.state is not State.UP:
             return 0.0
         return max(flight.fresh - home.gate.plan(flight.ticket, home.url, flight.sent).fresh, 0.0)
 
@@ -156,18 +175,23 @@ class Router:
     def _shortage(
         self, replica: Replica, flight: Flight, headroom: float, now: float
     ) -> Shortage | None:
-        health, flights = replica.health, len(replica.gate.flights)
-        last_resort = health.state is not State.UP and not any(self.up())
+        health, access, flights = replica.health, replica.access, len(replica.gate.flights)
+        last_resort = replica.state is not State.UP and not any(self.up())
         if not replica.in_service or not (limit := health.limit(now, last_resort=last_resort)):
             return NO_REPLICA
         if flights >= limit:
             return Shortage("warm_up_calls", limit)
-        if health.suspicions and self._awaits_verdict(replica, flight.ticket):
-            return Shortage("unexplained_failures", len(health.suspicions))
+        if access.state is not State.UP:
+            own = sum(other.ticket.pool == flight.ticket.pool for other in replica.gate.flights)
+            if own >= access.limit(now, last_resort=last_resort):
+                return NO_REPLICA
+        suspicions = len(health.suspicions) + len(access.suspicions)
+        if suspicions and self._awaits_verdict(replica, flight.ticket):
+            return Shortage("unexplained_failures", suspicions)
         if self.observing:
             return None
-        if now < health.paused_until:
-            return Shortage("retry_after_seconds", health.paused_until - now)
+        if now < replica.paused_until:
+            return Shortage("retry_after_seconds", replica.paused_until - now)
         for rival in replica.rivals:
             if rival.goes_before(flight.ticket, replica.url, now):
                 return _OUTRANKED
@@ -178,9 +202,9 @@ class Router:
 
         Only the tenant whose calls failed is kept off, and only while they fail nowhere else.
         """
-        if ticket.requeued or replica.health.suspicions_of(ticket) < MAX_SUSPICIONS:
+        if ticket.requeued or replica.suspicions_of(ticket) < MAX_SUSPICIONS:
             return False
-        return not ticket.pinned and any(not r.health.suspicions_of(ticket) for r in self.up())
+        return not ticket.pinned and any(not r.suspicions_of(ticket) for r in self.up())
 
     def stranded(self, ticket: Ticket) -> bool:
         """Whether every replica that could serve a pinned call is out of service."""

@@ -198,7 +198,7 @@ class Scheduler:
         replica.gate.output(flight, tokens, now)
         replica.health.alive_at = now
         if first:
-            replica.health.succeeded(flight.sent, now)
+            replica.succeeded(flight.sent, now)
             if flight.observed == self.observing:
                 pool.forecast.saw_first_token(flight, now - flight.sent)
             self.pump(pool, now, replica)
@@ -208,7 +208,7 @@ class Scheduler:
         pool, replica = self.where(flight)
         if landing is Landing.DONE:
             replica.gate.finished(flight, output, now)
-            replica.health.succeeded(flight.sent, now)
+            replica.succeeded(flight.sent, now)
             if flight.observed == self.observing:
                 pool.forecast.saw_end(flight, now)
                 pool.router.typical_call = pool.forecast.typical_call

@@ -67,7 +67,7 @@ def objectives(policy: Policy) -> dict[Labels, float]:
 
 def _measure_replica(samples: Samples, place: tuple[str, str], member: Member, now: float) -> None:
     replica, gate = member.replica, member.replica.gate
-    state = replica.health.state
+    state = replica.state
     shown = state.value if replica.in_service or state is State.DOWN else "draining"
     samples[m.REPLICA][*place, member.dialect.name, shown] = 1
     figures = {

@@ -29,7 +29,7 @@ class Canary:
 
     async def check(self, members: list[Member], settings: Settings) -> None:
         """Run a round if one is due, a replica has joined, or one is in doubt."""
-        up = {member for member in members if member.replica.health.state is State.UP}
+        up = {member for member in members if member.replica.state is State.UP}
         doubt = any(0 < member.canary_strikes < STRIKES for member in up)
         due = monotonic() >= self._next_round or doubt or not up <= self._asked
         self._asked = up

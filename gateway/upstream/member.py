@@ -18,7 +18,7 @@ from gateway.policy.progress import Stall
 from gateway.policy.routing import Replica
 from gateway.policy.ticket import Flight
 from gateway.upstream.dialects import GENERIC, Dialect
-from gateway.wire.headers import Headers
+from gateway.wire.headers import BILLING, Headers
 from gateway.wire.untrusted import Unreadable, decode, loads
 
 MAX_PAGE = 16 * 2**20  # for /metrics and the other small things that the gateway asks for
@@ -106,6 +106,8 @@ class Member:
         self, method: str, target: str, body: bytes, headers: Headers, credentials: Headers
     ) -> Awaitable[Response]:
         """The caller's `credentials` are used only if the pool has no key of its own."""
+        if self._key:
+            headers = [header for header in headers if header[0] not in BILLING]
         return self.client.request(method, target, headers + (self._key or credentials), body)
 
     async def get(self, path: str) -> tuple[int, bytes]:
@@ -138,6 +140,14 @@ class Member:
             listed = decode(page, _decode_models).data
             self.engine.models = frozenset(m for m in listed if not m.parent)
             self.engine.identified = True
+
+    async def refuses_key(self) -> bool:
+        """Whether even a request with nothing of a client's in it gets a 401."""
+        try:
+            status, _ = await self.get("/v1/models")
+        except FAILURES:
+            return False
+        return status == 401
 
     async def tokenize(self, fields: object, credentials: Headers) -> list[Any] | None:
         seconds = self.pool.settings.health.timeout

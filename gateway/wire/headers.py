@@ -6,6 +6,8 @@ type Headers = list[tuple[str, str]]
 """Headers to send."""
 
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
+BILLING = ("openai-organization", "openai-project")
+"""They choose among the accounts of the key that they come with."""
 _HOP_BY_HOP = {
     *("connection", "proxy-connection", "keep-alive", "te", "trailer", "transfer-encoding"),
     *("upgrade", "proxy-authenticate", "proxy-authorization", "content-length", "x-request-id"),

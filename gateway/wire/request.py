@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 
 import msgspec
@@ -64,7 +65,7 @@ class Summary:
 
 
 def summarise(api: Api, body: bytes, content_type: str, session: str | None) -> Summary:
-    if api is Api.OPAQUE and not (body and "json" in content_type):
+    if api is Api.OPAQUE and not _is_json(body, content_type):
         model = forms.field(body, content_type, "model")
         return Summary(Demand(media=bool(body), ceiling=0), model)
     try:
@@ -91,6 +92,20 @@ def items(array: Raw) -> list[Raw] | None:
     return decode(text, _decode_items) if text.count(b",") < MAX_COMMAS else None
 
 
+def _is_json(body: bytes, content_type: str) -> bool:
+    """Engines also parse a body that is labelled otherwise, or not at all."""
+    opening = body[:SAMPLE].removeprefix(BOM_UTF8).translate(None, b" \t\r\n")[:2]
+    return bool(body) and ("json" in content_type.lower() or b'{"'.startswith(opening))
+
+
+def _integer(value: _Scalar) -> int:
+    """Engines take `2.0` and `"2"` for 2. What is no number counts as 0."""
+    try:
+        return int(float(value or 0))
+    except ValueError, OverflowError:
+        return 0
+
+
 def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Demand:
     parts = (fields.tools, fields.system, fields.instructions, fields.messages, fields.prompt)
     text = join(*parts, fields.input) or body  # in the order in which templates render them
@@ -105,10 +120,10 @@ def _demand(api: Api, fields: _Fields, body: bytes, session: str | None) -> Dema
         demand.ceiling = 0
         return demand
     ceiling = fields.max_completion_tokens or fields.max_output_tokens or fields.max_tokens
-    if isinstance(ceiling, int) and 0 < ceiling < 2**31:
+    if 0 < (ceiling := _integer(ceiling)) < 2**31:
         demand.ceiling = ceiling
-    if isinstance(fields.n, int) and fields.n > 1:
-        demand.choices = min(fields.n, MAX_CHOICES)
+    if (choices := _integer(fields.n)) > 1:
+        demand.choices = min(choices, MAX_CHOICES)
     if api is Api.COMPLETIONS and _BATCH.match(fields.prompt):
         batch = items(fields.prompt)
         prompts = MAX_CHOICES if batch is None else len(batch)

@@ -1,7 +1,9 @@
 """Editing the policy of a running gateway."""
 
+import os
 import resource
 import ssl
+from pathlib import Path
 
 import pytest
 import trustme
@@ -165,3 +167,13 @@ async def test_a_tenant_can_change_class_while_its_calls_wait(gateway, engine):
         gw.reconfigure(tenants=tenants(a=settings))
     engine.release()
     assert [(await attempt).status for attempt in attempts] == [200] * 6
+
+
+async def test_a_policy_from_a_pipe_is_read_only_once(gateway, engine):
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "w") as pipe:
+            pipe.write(policy(engine))
+        gw = await gateway(path=Path(f"/dev/fd/{reading}"))
+        assert ((await gw.chat()).status, await gw.metric("reloads_total")) == (200, 0)
+        assert gw.core.policy_error is None

@@ -14,11 +14,18 @@ __all__ = ["Transcript", "transcript_for"]
 
 
 def transcript_for(
-    api: Api, choices: int, *, keep_text: bool = False, hide_usage: bool = False
+    api: Api,
+    choices: int,
+    *,
+    keep_text: bool = False,
+    hide_usage: bool = False,
+    strict: bool = False,
 ) -> Transcript:
     match api:
         case Api.CHAT | Api.COMPLETIONS:
-            return ChatTranscript(choices, keep_text=keep_text, hide_usage=hide_usage)
+            return ChatTranscript(
+                choices, keep_text=keep_text, hide_usage=hide_usage, strict=strict
+            )
         case Api.MESSAGES:
             return MessagesTranscript()
         case Api.RESPONSES:

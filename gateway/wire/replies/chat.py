@@ -13,6 +13,7 @@ from gateway.wire.untrusted import decode
 from gateway.wire.usage import Reported
 
 _ABORTS = ("abort", "error", "cancelled", "insufficient_system_resource")
+_NO_REASON = "a choice has no finish reason"
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -61,12 +62,16 @@ _decode_completion = msgspec.json.Decoder(_Completion).decode
 
 
 class ChatTranscript(Transcript):
-    def __init__(self, choices: int, *, keep_text: bool, hide_usage: bool) -> None:
-        """With `hide_usage`, only the gateway asked for usage, and the client is not to see it."""
+    def __init__(self, choices: int, *, keep_text: bool, hide_usage: bool, strict: bool) -> None:
+        """With `hide_usage`, only the gateway asked for usage, and the client is not to see it.
+
+        With `strict`, the engine is known to give a finish reason for every choice that it ends.
+        """
         super().__init__()
         self.text = bytearray() if keep_text else None
         self._choices = choices
         self._hide_usage = hide_usage
+        self._strict = strict
         self._seen: set[int] = set()
         self._finished: set[int] = set()
         self._last = b""  # the finishing event, while the usage that follows it is awaited
@@ -81,8 +86,8 @@ class ChatTranscript(Transcript):
 
     def _done(self) -> None:
         """Some servers give no finish reasons. One that does must give one for every choice."""
-        if self._finished and self._finished != self._seen:
-            raise aborted("a choice has no finish reason")
+        if (self._finished != self._seen) if self._finished else self._strict:
+            raise aborted(_NO_REASON)
         self.whole = True
 
     def _read_body(self, body: bytes) -> None:
@@ -91,6 +96,8 @@ class ChatTranscript(Transcript):
         for choice in completion.choices or ():
             if choice.finish_reason in _ABORTS:
                 raise aborted(choice.finish_reason)
+            if self._strict and not choice.finish_reason:
+                raise aborted(_NO_REASON)
             if not (completion.usage and completion.usage.completion_tokens is not None):
                 self._count(choice.message or choice.text)
         if completion.usage:
@@ -104,7 +111,7 @@ class ChatTranscript(Transcript):
         for choice in choices:
             if choice.finish_reason and choice.finish_reason in _ABORTS:
                 raise aborted(choice.finish_reason)  # before any of this event counts
-        only_usage = self.whole or not choices  # if it has usage at all
+        was_whole, pieces, seen = self.whole, self.meter.pieces, len(self._seen)
         for choice in choices:
             self._read_choice(choice, data)
         if usage:
@@ -113,8 +120,10 @@ class ChatTranscript(Transcript):
             return event
         if usage is None:
             event = event.replace(b',"usage":null', b"").replace(b', "usage": null', b"")
-        elif usage and only_usage:
-            return _with_extras(self.flush(), data)
+        elif usage:
+            adds_nothing = (pieces, seen) == (self.meter.pieces, len(self._seen))
+            if not choices or (was_whole and adds_nothing):
+                return _with_extras(self.flush(), data)
         if self.whole or self._last:
             event, self._last = self._last, event
         return event

@@ -129,7 +129,63 @@ async def test_a_replica_that_refuses_the_pools_key_is_at_fault(gateway, engines
 
     await until(ejected)
     engines[1].script = answers(status)
-    assert (await gw.chat()).reason == "replica_failed"  # the client's own key is fine
+    assert (await gw.chat()).status == {401: 502, 403: 403}[status]  # the client's key is fine
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(("status", "told"), [(401, 502), (403, 403)])
+async def test_input_that_is_denied_everywhere_ejects_nobody(
+    gateway, new_engine, replicas, status, told
+):
+    engines = [await new_engine() for _ in range(replicas)]
+    for engine in engines:
+        engine.script = answers(status)
+    gw = await gateway(pool(*engines, api_key="own"))
+    assert [(await gw.chat(str(number))).status for number in range(5)] == [told] * 5
+    assert (executions(engines), await up(gw)) == (5 * replicas, replicas)
+
+
+async def test_a_wrong_key_is_found_out_without_failovers_too(gateway, engine, new_engine):
+    other = await new_engine(key="another")
+    gw = await gateway(pool(engine, other, api_key="own"), defaults={"retries": {"failovers": 0}})
+    failed = []
+
+    async def ejected():
+        failed.append((await gw.chat(str(len(failed)))).status != 200)
+        return await up(gw) == 1
+
+    await until(ejected)
+    assert sum(failed) == 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"api_key": "own"}])
+async def test_billing_headers_go_only_with_the_callers_key(gateway, engine, settings):
+    gw = await gateway(pool(engine, **settings))
+    billing = {"OpenAI-Organization": "org", "OpenAI-Project": "project"}
+    await gw.chat(key="mine", headers=billing)
+    assert [name in engine.calls[0].headers for name in billing] == [not settings] * 2
+
+
+async def test_one_callers_rate_limit_holds_up_no_other(gateway, engine):
+    gw = await gateway(engine, defaults={"max_wait": "1s"})
+    engine.script = answers(429, headers={"Retry-After": "100"})
+    answer = await gw.chat(key="spent")
+    assert (answer.status, answer.headers["Retry-After"], len(engine.calls)) == (429, "100", 1)
+    engine.script = None
+    assert (await gw.chat(key="fresh")).status == 200
+
+
+@pytest.mark.parametrize("retries", [{"failovers": 0}, {"budget": 0}])
+async def test_one_dropped_stream_is_not_called_a_bad_request(gateway, engine, retries):
+    engine.script = streams(CREATED, cut=True)
+    gw = await gateway(engine, defaults={"retries": retries})
+    assert ((await gw.post(RESPONSES, chat(stream=True))).status, len(engine.calls)) == (502, 1)
+
+
+async def test_a_lone_replica_shows_a_bad_request_by_dropping_it_twice(gateway, engine):
+    engine.script = streams(CREATED, cut=True)
+    gw = await gateway(engine)
+    assert ((await gw.post(RESPONSES, chat(stream=True))).status, len(engine.calls)) == (400, 2)
 
 
 async def test_a_refusal_of_the_callers_own_key_is_the_callers(gateway, engines):

@@ -173,3 +173,17 @@ async def test_scraping_goes_on_after_an_exception(gateway, engine, monkeypatch,
         await until(lambda: "RuntimeError: a bug" in caplog.text)
     engine.kv = 0.5
     await until(lambda: gw.metric("replica_kv_usage"))
+
+
+async def test_a_stream_that_goes_on_after_a_finish_is_not_cut(gateway, engine, monkeypatch):
+    async def script(call):
+        await call.send(chunk("a", "stop"))
+        await asyncio.sleep(0.02)
+        await call.send(chunk("b", index=1))
+        await asyncio.sleep(0.6)
+        await call.send(chunk("c", "stop", index=1), DONE)
+
+    monkeypatch.setattr("gateway.calls.stream.AFTER_FINISH", 0.3)
+    engine.script = script
+    answer = await (await gateway(engine)).chat(stream=True)
+    assert (answer.text, answer.broken) == ("abc", False)

@@ -102,7 +102,9 @@ async def test_an_engine_that_refuses_to_be_asked_is_not_asked_again(gateway, en
     [
         streams(chunk("four" * 100), STOP, DONE),
         streams(chunk(tool_calls=[{"id": "x", "function": {"arguments": "four" * 100}}]), STOP),
-        answers(200, {"choices": [{"message": {"role": "assistant", "content": "four" * 100}}]}),
+        answers(
+            200, {"choices": [{"message": {"content": "four" * 100}, "finish_reason": "stop"}]}
+        ),
     ],
 )
 async def test_without_usage_the_text_is_measured_and_marked(gateway, engine, script):
@@ -157,3 +159,12 @@ async def test_padding_does_not_make_prompts_cheap(gateway, engine):
     engine.script = streams(event({"choices": [{"text": "a", "finish_reason": "stop"}]}))
     await gw.chat("four" * 1000, stream=True)
     assert (await logged(gw, 2))[0] == pytest.approx(1000, abs=15)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+async def test_output_that_comes_with_hidden_usage_is_not_dropped(gateway, engine, index):
+    choice = {"index": index, "delta": {"content": "b"}, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 3, "completion_tokens": 2}
+    engine.script = streams(chunk("a", "stop"), event({"choices": [choice], "usage": usage}), DONE)
+    gw = await gateway(engine)
+    assert ((await gw.chat(stream=True)).text, await logged(gw)) == ("ab", (3, 2, False))

@@ -135,3 +135,21 @@ async def test_megabytes_of_empty_lines_are_passed_on(gateway, engine, filler):
     sent = chunk("a") + filler * 2**20 + b"\n\n" + chunk(finish="stop") + DONE
     engine.script = streams(sent)
     assert (await (await gateway(engine)).chat(stream=True)).body == sent
+
+
+@pytest.mark.parametrize("known", [False, True])
+async def test_only_an_unknown_server_may_leave_out_the_finish_reason(gateway, engine, known):
+    if not known:
+        engine.pages["/metrics"] = 404
+    gw = await gateway(engine)
+    engine.script = streams(chunk("a"), DONE)
+    assert (await gw.chat(stream=True)).broken == known
+    engine.script = answers(200, {"choices": [{"message": {}, "finish_reason": None}]})
+    assert (await gw.chat()).status == (500 if known else 200)
+
+
+@pytest.mark.parametrize("status", [204, 304])
+async def test_a_reply_that_can_have_no_body_is_given_none(gateway, engine, status):
+    engine.script = lambda call: asyncio.sleep(0, web.Response(status=status))
+    answer = await (await gateway(engine)).post(SPEECH, {"input": "hi"})
+    assert (answer.status, "Transfer-Encoding" in answer.headers) == (status, False)

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from tests.gateway.engine import answers
 from tests.gateway.harness import pool, tenants
 from tests.gateway.waiting import until
 
@@ -43,3 +44,27 @@ async def test_it_outlives_the_pool_that_listed_it_first(gateway, engine):
     engine.kv = 0.5
     await until(lambda: gw.metric("replica_kv_usage", pool="b"))
     assert (await gw.chat(model="b")).status == 200
+
+
+async def test_one_pools_pause_does_not_hold_up_the_other(gateway, engine):
+    gw = await gateway(pools=both(engine, api_key="own"), defaults={"max_wait": "2s"})
+    engine.script = answers(429, headers={"Retry-After": "100"})
+    assert (await gw.chat(model="a")).status == 429
+    engine.script = None
+    gw.chat("waits", model="a")
+    await gw.shows(queued=1)
+    assert (await gw.chat("goes", model="b")).status == 200
+    await gw.shows(queued=1)
+    assert engine.prompts == ["hi", "goes"]
+
+
+async def test_a_wrong_key_counts_only_in_its_own_pool(gateway, new_engine):
+    engine = await new_engine(key="right")
+    pools = {"a": pool(engine, api_key="wrong"), "b": pool(engine, api_key="right")}
+    gw = await gateway(pools=pools)
+    for number in range(3):
+        assert [(await gw.chat(str(number), model=name)).status for name in "ba"] == [200, 502]
+    assert [await gw.metric("replica_info", pool=name, state="up") for name in "ab"] == [0, 1]
+    gw.reconfigure(pools=both(engine, api_key="right"))
+    assert (await gw.chat(model="a")).status == 200
+    assert await gw.metric("replica_info", state="up") == 2

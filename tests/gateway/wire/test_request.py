@@ -69,3 +69,23 @@ def test_a_form_that_repeats_a_field_name_is_read_in_one_pass():
 def test_escaped_text_is_measured_as_its_utf8_is(repeats):
     text = "привет " * repeats
     assert demand(Api.COMPLETIONS, prompt=text).text == pytest.approx(len(text.encode()), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [(2, 2), (2.0, 2), ("2", 2), ("two", None), ("inf", None)]
+)
+def test_numbers_are_read_as_engines_read_them(written, meant):
+    found = demand(Api.CHAT, n=written, max_tokens=written)
+    assert (found.choices, found.ceiling) == (meant or 1, meant)
+
+
+@pytest.mark.parametrize("kind", ["Application/JSON", "", "text/plain"])
+@pytest.mark.parametrize("padding", [0, 10_000])
+def test_json_on_an_audio_path_loses_its_controls_whatever_its_label(kind, padding):
+    body = b" " * padding + b'{ "model": "m", "priority": -1}'
+    summary = summarise(Api.OPAQUE, body, kind, None)
+    assert (summary.model, "priority" in summary.removals) == ("m", True)
+
+
+def test_raw_audio_is_not_taken_for_json():
+    assert summarise(Api.OPAQUE, b"{\0\1\2", "audio/pcm", None).demand.media
