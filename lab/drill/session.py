@@ -106,7 +106,7 @@ class Drill:
             candidate = next(search)
             while True:
                 settings = tuning.describe(candidate)
-                log = f"tuning-{len(trials) + 1}"
+                log = f"tuning-{len(self.results.tuning) + 1}"
                 found = await self._run(
                     name, shorter, candidate, tuning.SEED, f"trying {settings}", log
                 )

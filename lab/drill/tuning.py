@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lab.scenario.schema import SMG_PLACES, Arm, Tunable
 
@@ -26,25 +27,46 @@ class Trial:
         )
 
 
+class Tried(NamedTuple):
+    arm: Arm
+    trial: Trial
+
+
 def search(arm: Arm) -> Generator[Arm, Trial, Arm]:
     """Yields arms to try, is sent how each did, and returns the best.
 
-    Both directions are always tried, so that one lucky run cannot hide the better one.
+    An engine's speed drifts, and a limit that is just too high does well in a good minute and
+    collapses in a bad one. So the two best values of a setting run again, and the worse of each
+    one's two runs decides.
     """
-    best, highest = arm, (yield arm)
+    best = Tried(arm, (yield arm))
     for key in arm.tune:
-        start = best
-        for factor in (_STEP,) if key == "preempt" else (_STEP, 1 / _STEP):
-            candidate = start
-            for _ in range(1 if key == "preempt" else _MOST_STEPS):
-                if (candidate := _stepped(previous := candidate, key, factor)) == previous:
-                    break
-                trial = yield candidate
-                if trial.merit(key) > highest.merit(key):
-                    best, highest = candidate, trial
-                elif highest.goodput or factor > 1:  # if nothing is on time, lower limits may help
-                    break
-    return best
+        tried = yield from _climb(best, key)
+        finalists = sorted(tried, key=lambda each: each.trial.merit(key), reverse=True)[:2]
+        again = []
+        for finalist in finalists:
+            again.append(Tried(finalist.arm, (yield finalist.arm)))
+        best, _ = max(
+            zip(again, finalists, strict=True),
+            key=lambda runs: min(run.trial.merit(key) for run in runs),
+        )
+    return best.arm
+
+
+def _climb(start: Tried, key: Tunable) -> Generator[Arm, Trial, list[Tried]]:
+    """Up and then down from the start, each for as long as it gains."""
+    tried = [start]
+    for factor in (_STEP,) if key == "preempt" else (_STEP, 1 / _STEP):
+        last = start
+        for _ in range(1 if key == "preempt" else _MOST_STEPS):
+            if (arm := _stepped(last.arm, key, factor)) == last.arm:
+                break
+            before, last = last.trial, Tried(arm, (yield arm))
+            tried.append(last)
+            hopeful = factor < 1 and not before.goodput  # nothing on time: a lower limit may help
+            if last.trial.merit(key) <= before.merit(key) and not hopeful:
+                break
+    return tried
 
 
 def _stepped(arm: Arm, key: Tunable, factor: float) -> Arm:

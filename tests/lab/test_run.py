@@ -203,11 +203,8 @@ def test_a_tuned_arm_runs_with_the_best_setting_that_was_tried(tmp_path):
     """
     run = drill(tmp_path, queueing)["x"]
     tried = json.loads((tmp_path / "out/results.json").read_text())["tuning"]
-    assert [(trial["settings"], trial["chosen"]) for trial in tried] == [
-        ("max_seqs 1", False),
-        ("max_seqs 2", True),
-        ("max_seqs 3", False),
-    ]
+    assert [trial["settings"] for trial in tried[:3]] == [f"max_seqs {n}" for n in (1, 2, 3)]
+    assert [trial["settings"] for trial in tried if trial["chosen"]] == ["max_seqs 2"]
     assert (run["total"]["on_time"], run["total"]["late"]) == (2, 2)
 
 

@@ -35,6 +35,12 @@ def test_one_lucky_step_up_does_not_hide_the_way_down():
     assert found.per_replica == 17
 
 
+def test_a_limit_that_did_well_only_in_a_good_minute_loses_to_a_steady_one():
+    runs = {24: [3.8, 0.8], 34: [1.2], 17: [2.6, 2.7]}
+    found = best(lambda arm: runs[arm.per_replica].pop(0), per_replica=24, tune=["per_replica"])
+    assert found.per_replica == 17
+
+
 def test_places_are_reserved_until_high_gains_no_more():
     found = best(
         lambda arm: 20 - arm.reserved,
