@@ -106,6 +106,7 @@ def wasted(records: Sequence[Record], counters: dict[str, float]) -> float | Non
     # aborted execution of the same call computed, and makes that work useful after all.
     if any(found is not None for found, _ in hits):
         cached = sum(min(found or 0, shared) for found, shared in hits)
+    cached = min(cached, sum(shared for _, shared in hits))
     return max(0, 1 - (sum(record.tokens for record in delivered) - cached) / (prompts + outputs))
 
 

@@ -84,7 +84,17 @@ def test_vllm_counts_cache_hits_among_its_prompt_tokens_and_may_not_report_them_
         "prompt_tokens_cached_total": 80,
         "generation_tokens_total": 22,
     }
-    assert wasted([delivered(1)] * 2, counters) == 0
+    sharing = replace(CALL, prompt=9, history=(Passage("system", "", 80),))
+    assert wasted([delivered(1, call=sharing)] * 2, counters) == 0
+
+
+def test_choices_that_share_their_own_prompt_waste_nothing():
+    counters = {
+        "prompt_tokens_total": 8 * 89,
+        "prompt_tokens_cached_total": 7 * 89,
+        "generation_tokens_total": 8 * 11,
+    }
+    assert wasted([delivered(1, call=replace(CALL, n=8))], counters) == 0
 
 
 def test_choices_are_decoded_side_by_side():
