@@ -13,6 +13,7 @@ from lab.bench.engine import TRANSFORMERS_PYTHON
 from lab.bench.loads import Calls, Streams
 from lab.bench.rig import Front, fresh_rig
 from lab.errors import LabError
+from lab.fleet.processes import program
 from tests.lab.commands import lab
 
 pytestmark = pytest.mark.skipif(
@@ -76,12 +77,14 @@ def test_overhead_measures_the_chosen_arms_and_skips_a_missing_peer(tmp_path):
     assert warnings == ["Skipped smg: smg is not on PATH."]
 
 
-def test_engine_measures_the_replica_and_skips_a_missing_peer(tmp_path):
-    (tmp_path / "taskset").symlink_to(shutil.which("taskset"))
+def test_engine_measures_the_replica_and_its_peer_unless_that_is_missing(tmp_path):
     choice = ["--arm=replica", "--arm=llama.cpp", "--batch=2"]
-    found, warnings = samples(tmp_path, "engine", *choice, env={"PATH": str(tmp_path)})
-    assert {arm: list(row) for arm, row in found.items()} == {"replica": ["batch 2"]}
-    assert warnings == ["Skipped llama.cpp: llama-batched-bench is not on PATH."]
+    found, warnings = samples(tmp_path, "engine", *choice)
+    installed = program("llama-batched-bench")
+    arms = ["replica", "llama.cpp"] if installed else ["replica"]
+    assert {arm: list(row) for arm, row in found.items()} == {arm: ["batch 2"] for arm in arms}
+    skipped = ["Skipped llama.cpp: llama-batched-bench is not on PATH."]
+    assert warnings == ([] if installed else skipped)
 
 
 @pytest.mark.skipif(
