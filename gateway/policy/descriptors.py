@@ -7,7 +7,7 @@ ADMIN = 24
 PER_REPLICA = 3  # a probe, a scrape and a canary
 SPARE = 64  # client connections beyond the attempts, on which a better request can still be read
 GRACE = 0.25  # seconds for a connection that has sent its first bytes to send its headers
-REUSE = 2.0  # seconds for one that was used to be used again: closing it could lose a request
+REUSE = 2.0  # seconds that a kept-alive connection is spared: its next request may be on the way
 
 
 class Allotment(NamedTuple):

@@ -138,10 +138,8 @@ class Drill:
             *columns, console=self.console, transient=True, refresh_per_second=2, disable=quiet
         )
         task = bar.add_task(label, total=None if plan.users else len(plan.calls))
-        front, logs = (
-            scaled if isinstance(arm, Arm) else arm,
-            self.folder / "logs" / f"{name}-{log}",
-        )
+        front = scaled if isinstance(arm, Arm) else arm
+        logs = self.folder / "logs" / f"{name}-{log}"
         try:
             with bar:
                 async with self._stage(scenario, front, logs) as (processes, stage):

@@ -54,6 +54,10 @@ class Stage:
     def fronts(self) -> list[Child]:
         return [self.peer] if self.peer else [gateway.child for gateway in self.gateways]
 
+    @property
+    def standing_by(self) -> Sequence[str]:
+        return self.engines[len(self.engines) - self.standby :]
+
     def route(self, call: Call) -> str:
         """A random front, as a load balancer would pick; without one, each replica in turn."""
         if self.front_urls and not call.bypass:
@@ -65,7 +69,7 @@ class Stage:
         await together(gateway.command(verb, url) for gateway in self.gateways[:1] for url in urls)
 
     async def call_up_standby(self) -> None:
-        urls, self.standby = self.engines[len(self.engines) - self.standby :], 0
+        urls, self.standby = self.standing_by, 0
         await self.tell_gateways("undrain", urls)
 
 
@@ -106,7 +110,7 @@ async def start_stage(processes: Processes, scenario: Scenario, arm: Arm, fleet:
     if arm.via == "tidegate":
         stage.gateways = await _start_gateways(processes, scenario, arm, fleet)
         stage.front_urls = [gateway.url for gateway in stage.gateways]
-        await stage.tell_gateways("drain", fleet.urls[len(fleet.urls) - stage.standby :])
+        await stage.tell_gateways("drain", stage.standing_by)
     elif arm.via != "direct":
         backends = Backends(
             fleet.urls, fleet.prompts.model, fleet.key, stage.standby, scenario.speedup

@@ -75,10 +75,8 @@ async def measure(scenario: Scenario, phase: Phase, fleet: Engines, salt: str = 
             lambda _: url, {"": bearer(fleet.key)}, fleet.prompts, clock=clock
         ) as client:
             for concurrency in (full,) if full else _CONCURRENCIES:
-                before, best = (
-                    best,
-                    max(best, await _tokens_a_second(client, draw, concurrency, waves=not full)),
-                )
+                rate = await _tokens_a_second(client, draw, concurrency, waves=not full)
+                before, best = best, max(best, rate)
                 if best < before * _WORTH_DOUBLING:
                     break
         # Counting tokens rather than calls removes most of the luck in which sizes were drawn.
